@@ -1,0 +1,45 @@
+cmake_minimum_required(VERSION 3.20)
+project(convtune LANGUAGES CXX)
+
+option(CONVTUNE_EXTENSION "Build the Python extension" ON)
+option(CONVTUNE_TESTS "Build the C++ tests and the simulated device" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+# Elements are read both as numbers and as bits.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-strict-aliasing)
+find_package(Threads REQUIRED)
+
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/memory/*.cpp csrc/cpu/*.cpp)
+add_library(convtune_core STATIC ${core_sources})
+target_include_directories(convtune_core PUBLIC csrc)
+target_link_libraries(convtune_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+file(GLOB embedded CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/csrc"
+     csrc/core/portable/*.h csrc/cuda/kernels/*)
+list(JOIN embedded "," embedded_names)
+list(TRANSFORM embedded PREPEND "${PROJECT_SOURCE_DIR}/csrc/")
+add_custom_command(
+  OUTPUT kernel_sources.cpp
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/csrc -DFILES=${embedded_names}
+          -DOUTPUT=kernel_sources.cpp -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+  DEPENDS ${embedded} cmake/embed.cmake
+  VERBATIM)
+file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cpp)
+add_library(convtune_cuda STATIC ${cuda_sources} kernel_sources.cpp)
+target_link_libraries(convtune_cuda PUBLIC convtune_core)
+
+if(CONVTUNE_EXTENSION)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+  pybind11_add_module(_native NO_EXTRAS ${binding_sources})
+  target_link_libraries(_native PRIVATE convtune_cuda)
+endif()
+
+if(CONVTUNE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

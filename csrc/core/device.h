@@ -1,0 +1,74 @@
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "core/engine.h"
+#include "core/portable/transfer.h"
+#include "memory/upstream.h"
+
+namespace convtune {
+
+class Stopwatch {
+ public:
+  virtual ~Stopwatch() = default;
+  virtual void start() = 0;
+  // Waits for the work queued so far.
+  virtual double seconds() = 0;
+};
+
+// Device memory that `find_non_finite` and `answer` may use, and the samples that fit in it.
+constexpr Index kProbeBytes = 4608;
+constexpr size_t kSamplesPerProbe = kProbeBytes / sizeof(Sample);
+
+// Memory, a clock and a few small kernels. All but `enter` need the device entered.
+class Device : public Upstream {
+ public:
+  class Entered {
+   public:
+    explicit Entered(Device& device) : device_(device), switched_(device.enter()) {}
+    Entered(const Entered&) = delete;
+    ~Entered() {
+      if (switched_) device_.leave();
+    }
+
+   private:
+    Device& device_;
+    bool switched_;
+  };
+
+  // Work is done when a call returns, and pointers are host pointers.
+  virtual bool is_host() const = 0;
+  virtual Index free_bytes() = 0;
+  virtual Index total_bytes() = 0;
+
+  // Creates what may not be created during a graph capture, unless it exists.
+  virtual void prepare(bool /*capturing*/) {}
+  virtual bool is_capturing(Stream) { return false; }
+  // Unlike a handle, never reused for another stream.
+  virtual uint64_t stream_id(Stream) { return 0; }
+  // Waits for the stream. Throws DeviceError if the device has failed.
+  virtual void synchronize(Stream) {}
+  virtual void synchronize_all() {}
+  virtual std::unique_ptr<Stopwatch> stopwatch(Stream stream) = 0;
+
+  // Takes what `simplified` returned.
+  virtual void transfer(const Transfer& transfer, Stream stream) = 0;
+  virtual void poison(char* data, Index bytes, Stream stream) = 0;
+  virtual void download(void* host, const char* data, Index bytes, Stream stream) = 0;
+  // The position of some NaN or infinity among `count` packed elements, or -1.
+  virtual Index find_non_finite(const char* data, DType dtype, Index count, char* probe,
+                                Stream stream) = 0;
+  virtual void answer(const Convolution& convolution, std::span<Sample> samples, char* probe,
+                      Stream stream) = 0;
+
+ protected:
+  // Makes the device current on this thread, and says whether `leave` must undo that.
+  virtual bool enter() { return false; }
+  virtual void leave() {}
+};
+
+// Merges and orders the axes. For `zero`, pass `to` as `from` too.
+Transfer simplified(TransferOp op, const View& to, const View& from);
+
+}  // namespace convtune

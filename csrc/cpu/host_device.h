@@ -1,0 +1,24 @@
+#pragma once
+
+#include "core/device.h"
+
+namespace convtune {
+
+class HostDevice : public Device {
+ public:
+  char* allocate(int64_t bytes) override;
+  void free(char* data) noexcept override;
+  bool is_host() const override { return true; }
+  Index free_bytes() override;
+  Index total_bytes() override;
+  std::unique_ptr<Stopwatch> stopwatch(Stream stream) override;
+  void transfer(const Transfer& transfer, Stream stream) override;
+  void poison(char* data, Index bytes, Stream stream) override;
+  void download(void* host, const char* data, Index bytes, Stream stream) override;
+  Index find_non_finite(const char* data, DType dtype, Index count, char* probe,
+                        Stream stream) override;
+  void answer(const Convolution& convolution, std::span<Sample> samples, char* probe,
+              Stream stream) override;
+};
+
+}  // namespace convtune
