@@ -1,0 +1,62 @@
+#include "cuda/compiler.h"
+
+#include <memory>
+#include <vector>
+
+#include "core/errors.h"
+#include "core/text.h"
+
+namespace convtune {
+namespace {
+
+int nearest_architecture(const Nvrtc& nvrtc, int wanted) {
+  int count = 0;
+  nvrtc.check(nvrtc.nvrtcGetNumSupportedArchs(&count), "listing architectures");
+  std::vector<int> supported(count);
+  nvrtc.check(nvrtc.nvrtcGetSupportedArchs(supported.data()), "listing architectures");
+  int nearest = 0;
+  for (int architecture : supported) {
+    if (architecture <= wanted && architecture > nearest) nearest = architecture;
+  }
+  if (nearest) return nearest;
+  throw LibraryError(concat("This NVRTC cannot compile for sm_", wanted,
+                            ". Use a CUDA 12 build of torch or CuPy with this card."));
+}
+
+}  // namespace
+
+std::string compile_kernels(const Nvrtc& nvrtc, int architecture) {
+  std::string unit;
+  std::vector<const char*> names, texts;
+  for (const SourceFile& file : kernel_sources()) {
+    names.push_back(file.name);
+    texts.push_back(file.text);
+    if (std::string_view(file.name).ends_with(".cu"))
+      unit += concat("#include \"", file.name, "\"\n");
+  }
+  void* program = nullptr;
+  nvrtc.check(nvrtc.nvrtcCreateProgram(&program, unit.c_str(), "convtune.cu", int(names.size()),
+                                       texts.data(), names.data()),
+              "reading the kernels");
+  const std::shared_ptr<void> owner(program, [&](void* p) { nvrtc.nvrtcDestroyProgram(&p); });
+  auto read = [&](int (*get_size)(void*, size_t*), int (*get)(void*, char*)) {
+    size_t size = 0;
+    nvrtc.check(get_size(program, &size), "reading its output");
+    std::string bytes(size, '\0');
+    nvrtc.check(get(program, bytes.data()), "reading its output");
+    return bytes;
+  };
+
+  const int nearest = nearest_architecture(nvrtc, architecture);
+  const bool exact = nearest == architecture;
+  const std::string target = concat("--gpu-architecture=", exact ? "sm_" : "compute_", nearest);
+  const char* options[] = {target.c_str(), "--std=c++17", "--device-as-default-execution-space"};
+  if (int status = nvrtc.nvrtcCompileProgram(program, int(std::size(options)), options)) {
+    const std::string log = read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog);
+    nvrtc.check(status, concat("compiling the kernels: ", log.c_str()).c_str());
+  }
+  return exact ? read(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+               : read(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX);
+}
+
+}  // namespace convtune

@@ -1,0 +1,224 @@
+#include "cuda/cuda_device.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/errors.h"
+#include "cuda/compiler.h"
+#include "cuda/kernels/launch.h"
+
+namespace convtune {
+namespace {
+
+// Enough to fill any card. Kernels loop over what is left.
+constexpr Index kMostBlocks = 1 << 15;
+
+void* handle_of(Stream stream) { return reinterpret_cast<void*>(stream); }
+DevicePointer address_of(const char* data) { return reinterpret_cast<DevicePointer>(data); }
+
+class EventStopwatch : public Stopwatch {
+ public:
+  EventStopwatch(const Driver& driver, Stream stream)
+      : driver_(driver), stream_(handle_of(stream)), start_(event()), stop_(event()) {}
+
+  void start() override { driver_.check(driver_.cuEventRecord(start_.get(), stream_), "timing"); }
+
+  double seconds() override {
+    float milliseconds = 0;
+    driver_.check(driver_.cuEventRecord(stop_.get(), stream_), "timing");
+    driver_.check(driver_.cuEventSynchronize(stop_.get()), "timing");
+    driver_.check(driver_.cuEventElapsedTime(&milliseconds, start_.get(), stop_.get()), "timing");
+    return milliseconds / 1e3;
+  }
+
+ private:
+  using Event = std::unique_ptr<void, int (*)(void*)>;
+
+  Event event() const {
+    void* event = nullptr;
+    driver_.check(driver_.cuEventCreate(&event, 0), "creating an event");
+    return {event, driver_.cuEventDestroy};
+  }
+
+  const Driver& driver_;
+  void* stream_;
+  Event start_, stop_;
+};
+
+// Without this, allocating or freeing here would break a capture on another thread.
+class RelaxedCapture {
+ public:
+  explicit RelaxedCapture(const Driver& driver) : driver_(driver) { exchange(); }
+  ~RelaxedCapture() { exchange(); }
+
+ private:
+  void exchange() { driver_.cuThreadExchangeStreamCaptureMode(&mode_); }
+  const Driver& driver_;
+  int mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+}  // namespace
+
+CudaDevice::CudaDevice(const Driver& driver, const Cudnn& cudnn, const Nvrtc& nvrtc, int ordinal)
+    : driver_(driver), cudnn_(cudnn), nvrtc_(nvrtc) {
+  auto check = [&](int status) { driver_.check(status, "opening the GPU"); };
+  int device = 0, major = 0, minor = 0;
+  size_t total = 0;
+  char name[256] = {};
+  check(driver_.cuDriverGetVersion(&driver_version_));
+  check(driver_.cuDeviceGet(&device, ordinal));
+  check(driver_.cuDeviceGetName(name, sizeof name - 1, device));
+  check(driver_.cuDeviceGetAttribute(&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device));
+  check(driver_.cuDeviceGetAttribute(&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device));
+  check(driver_.cuDeviceTotalMem(&total, device));
+  check(driver_.cuDevicePrimaryCtxRetain(&context_, device));
+  name_ = name;
+  architecture_ = 10 * major + minor;
+  total_bytes_ = Index(total);
+}
+
+bool CudaDevice::enter() {
+  void* current = nullptr;
+  driver_.check(driver_.cuCtxGetCurrent(&current), "reading the context");
+  if (current == context_) return false;
+  driver_.check(driver_.cuCtxPushCurrent(context_), "entering the context");
+  return true;
+}
+
+void CudaDevice::leave() {
+  void* left = nullptr;
+  driver_.cuCtxPopCurrent(&left);
+}
+
+void CudaDevice::prepare(bool capturing) {
+  if (prepared_) return;
+  if (capturing) {
+    throw Error(
+        "convtune cannot start on a GPU during a CUDA graph capture. Run one warm-up call first.");
+  }
+  std::lock_guard lock(mutex_);
+  if (prepared_) return;
+  if (!handle_) {
+    void* handle = nullptr;
+    cudnn_.check(cudnn_.cudnnCreate(&handle), "creating its handle");
+    handle_ = handle;
+  }
+  void* module = nullptr;
+  const std::string image = compile_kernels(nvrtc_, architecture_);
+  driver_.check(driver_.cuModuleLoadData(&module, image.c_str()), "loading the kernels");
+  auto find = [&](void*& kernel, const char* name) {
+    driver_.check(driver_.cuModuleGetFunction(&kernel, module, name), "loading the kernels");
+  };
+  find(transfer_rows_, "transfer_rows");
+  find(transfer_transposed_, "transfer_transposed");
+  find(find_non_finite_, "find_non_finite");
+  find(answer_samples_, "answer_samples");
+  prepared_ = true;
+}
+
+CudaDevice::Handle CudaDevice::lock_handle() {
+  prepare(false);
+  return {std::unique_lock(mutex_), handle_};
+}
+
+char* CudaDevice::allocate(int64_t bytes) {
+  const RelaxedCapture relaxed(driver_);
+  DevicePointer address = 0;
+  const int status = driver_.cuMemAlloc(&address, bytes);
+  if (status == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
+  driver_.check(status, "allocating workspace");
+  return reinterpret_cast<char*>(address);
+}
+
+// The driver waits for queued work before it frees memory from cuMemAlloc.
+void CudaDevice::free(char* data) noexcept {
+  const RelaxedCapture relaxed(driver_);
+  driver_.cuMemFree(address_of(data));
+}
+
+Index CudaDevice::free_bytes() {
+  size_t free = 0, total = 0;
+  driver_.check(driver_.cuMemGetInfo(&free, &total), "reading free memory");
+  return Index(free);
+}
+
+bool CudaDevice::is_capturing(Stream stream) {
+  // The legacy default stream cannot be captured.
+  if (stream == 0) return false;
+  int status = 0;
+  driver_.check(driver_.cuStreamIsCapturing(handle_of(stream), &status), "querying the stream");
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+uint64_t CudaDevice::stream_id(Stream stream) {
+  unsigned long long id = 0;
+  driver_.check(driver_.cuStreamGetId(handle_of(stream), &id), "querying the stream");
+  return id;
+}
+
+void CudaDevice::synchronize(Stream stream) {
+  driver_.check(driver_.cuStreamSynchronize(handle_of(stream)), "waiting for the stream");
+}
+
+void CudaDevice::synchronize_all() {
+  driver_.check(driver_.cuCtxSynchronize(), "waiting for the GPU");
+}
+
+std::unique_ptr<Stopwatch> CudaDevice::stopwatch(Stream stream) {
+  return std::make_unique<EventStopwatch>(driver_, stream);
+}
+
+template <class... Arguments>
+void CudaDevice::launch(void* kernel, Index blocks, Stream stream, Arguments... arguments) {
+  void* pointers[] = {&arguments...};
+  driver_.check(driver_.cuLaunchKernel(kernel, unsigned(std::min(blocks, kMostBlocks)), 1, 1,
+                                       kThreads, 1, 1, 0, handle_of(stream), pointers, nullptr),
+                "launching a kernel");
+}
+
+void CudaDevice::transfer(const Transfer& transfer, Stream stream) {
+  const Index* sizes = transfer.to.sizes;
+  const Index elements = transfer.transposes ? kTransposeTileElements : kRowTileElements;
+  const Index width =
+      transfer.transposes ? kWarp : Index(std::bit_ceil(Bits(std::min(sizes[4], elements))));
+  Tiling tiling{std::countr_zero(Bits(width)), int(elements / width), ceil_div(sizes[4], width),
+                ceil_div(sizes[3], elements / width), 0};
+  tiling.count = sizes[0] * sizes[1] * sizes[2] * tiling.down * tiling.across;
+  launch(transfer.transposes ? transfer_transposed_ : transfer_rows_, tiling.count, stream,
+         transfer, tiling);
+}
+
+void CudaDevice::poison(char* data, Index bytes, Stream stream) {
+  driver_.check(driver_.cuMemsetD16Async(address_of(data), kPoison, bytes / 2, handle_of(stream)),
+                "filling memory");
+}
+
+// Pageable memory is staged before the call returns, so the caller may reuse it at once.
+void CudaDevice::upload(char* data, const void* host, Index bytes, Stream stream) {
+  driver_.check(driver_.cuMemcpyHtoDAsync(address_of(data), host, bytes, handle_of(stream)),
+                "copying to the GPU");
+}
+
+void CudaDevice::download(void* host, const char* data, Index bytes, Stream stream) {
+  driver_.check(driver_.cuMemcpyDtoHAsync(host, address_of(data), bytes, handle_of(stream)),
+                "copying from the GPU");
+  synchronize(stream);
+}
+
+Index CudaDevice::find_non_finite(const char* data, DType dtype, Index count, char* probe,
+                                  Stream stream) {
+  Index position = -1;
+  upload(probe, &position, sizeof position, stream);
+  launch(find_non_finite_, ceil_div(count, kRowTileElements), stream, data, dtype, count, probe);
+  download(&position, probe, sizeof position, stream);
+  return position;
+}
+
+void CudaDevice::answer(const Convolution& convolution, std::span<Sample> samples, char* probe,
+                        Stream stream) {
+  upload(probe, samples.data(), Index(samples.size_bytes()), stream);
+  launch(answer_samples_, Index(samples.size()), stream, convolution, probe);
+  download(samples.data(), probe, Index(samples.size_bytes()), stream);
+}
+
+}  // namespace convtune

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "core/device.h"
+#include "cuda/libraries.h"
+
+namespace convtune {
+
+// One GPU, in its primary context, which torch and CuPy use too. The context, the cuDNN handle and
+// the kernels last until the process ends: tearing them down at exit is known to crash.
+class CudaDevice : public Device {
+ public:
+  CudaDevice(const Driver& driver, const Cudnn& cudnn, const Nvrtc& nvrtc, int ordinal);
+
+  const Cudnn& cudnn() const { return cudnn_; }
+  const std::string& name() const { return name_; }
+  int architecture() const { return architecture_; }
+  int driver_version() const { return driver_version_; }
+
+  // A cuDNN handle is not thread-safe, nor are some plans. Holding this covers both.
+  struct Handle {
+    std::unique_lock<std::mutex> lock;
+    void* pointer;
+  };
+  Handle lock_handle();
+
+  char* allocate(int64_t bytes) override;
+  void free(char* data) noexcept override;
+  bool is_host() const override { return false; }
+  Index free_bytes() override;
+  Index total_bytes() override { return total_bytes_; }
+  void prepare(bool capturing) override;
+  bool is_capturing(Stream stream) override;
+  uint64_t stream_id(Stream stream) override;
+  void synchronize(Stream stream) override;
+  void synchronize_all() override;
+  std::unique_ptr<Stopwatch> stopwatch(Stream stream) override;
+  void transfer(const Transfer& transfer, Stream stream) override;
+  void poison(char* data, Index bytes, Stream stream) override;
+  void download(void* host, const char* data, Index bytes, Stream stream) override;
+  Index find_non_finite(const char* data, DType dtype, Index count, char* probe,
+                        Stream stream) override;
+  void answer(const Convolution& convolution, std::span<Sample> samples, char* probe,
+              Stream stream) override;
+
+ private:
+  bool enter() override;
+  void leave() override;
+  void upload(char* data, const void* host, Index bytes, Stream stream);
+  template <class... Arguments>
+  void launch(void* kernel, Index blocks, Stream stream, Arguments... arguments);
+
+  const Driver driver_;
+  const Cudnn cudnn_;
+  const Nvrtc nvrtc_;
+  std::string name_;
+  int architecture_ = 0, driver_version_ = 0;
+  Index total_bytes_ = 0;
+  void* context_ = nullptr;
+
+  std::mutex mutex_;
+  std::atomic<bool> prepared_ = false;
+  void* handle_ = nullptr;
+  void *transfer_rows_ = nullptr, *transfer_transposed_ = nullptr;
+  void *find_non_finite_ = nullptr, *answer_samples_ = nullptr;
+};
+
+}  // namespace convtune

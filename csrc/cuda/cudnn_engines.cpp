@@ -1,0 +1,201 @@
+#include "cuda/cudnn_engines.h"
+
+#include <algorithm>
+#include <charconv>
+#include <map>
+
+#include "core/errors.h"
+#include "core/text.h"
+#include "cuda/graph.h"
+
+namespace convtune {
+namespace {
+
+// More than cuDNN defines of either.
+constexpr size_t kMostKnobs = 64, kMostNotes = 32;
+// Leaves room for torch's depthwise kernel, which torch too prefers to cuDNN's.
+constexpr int kRank = 10;
+
+struct EngineId {
+  int64_t number = 0;
+  std::map<int, int64_t> knobs;
+
+  std::string text() const {
+    std::string text = "cudnn:" + std::to_string(number);
+    for (auto [knob, value] : knobs)
+      text += " k" + std::to_string(knob) + "=" + std::to_string(value);
+    return text;
+  }
+
+  // Ids may come from a file that somebody edited.
+  static EngineId parse(std::string_view id) {
+    std::string_view rest = id;
+    auto read = [&](std::string_view prefix, auto& value) {
+      if (rest.starts_with(prefix)) {
+        auto [end, error] = std::from_chars(rest.data() + prefix.size(), rest.end(), value);
+        rest = {end, rest.end()};
+        if (error == std::errc()) return;
+      }
+      throw EngineError(concat("'", id, "' is not a cuDNN engine"));
+    };
+    EngineId parsed;
+    read("cudnn:", parsed.number);
+    while (!rest.empty()) {
+      int knob = 0;
+      read(" k", knob);
+      read("=", parsed.knobs[knob]);
+    }
+    return parsed;
+  }
+};
+
+}  // namespace
+
+class CudnnEngines::Plan : public Kernel {
+ public:
+  Plan(Engine engine, std::shared_ptr<const CudnnEngines> source, Descriptor plan)
+      : Kernel(std::move(engine)), source_(std::move(source)), plan_(std::move(plan)) {}
+
+  void run(const Pointers& pointers, char* scratch, Stream stream) const override {
+    const Cudnn& cudnn = source_->cudnn_;
+    Descriptor pack(cudnn, CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR);
+    pack.set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, kTensorIds)
+        .set_array(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, 3, pointers.data())
+        .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, scratch)
+        .finalize("binding the tensors");
+    const CudaDevice::Handle handle = source_->lock_handle();
+    cudnn.check(cudnn.cudnnSetStream(handle.pointer, reinterpret_cast<void*>(stream)),
+                "setting the stream");
+    cudnn.check(cudnn.cudnnBackendExecute(handle.pointer, plan_.pointer(), pack.pointer()),
+                "running a plan");
+  }
+
+ private:
+  std::shared_ptr<const CudnnEngines> source_;
+  Descriptor plan_;
+};
+
+CudnnEngines::CudnnEngines(std::shared_ptr<CudaDevice> device)
+    : device_(std::move(device)),
+      cudnn_(device_->cudnn()),
+      platform_{cudnn_.version, cudnn_.cublas_version, device_->architecture()} {}
+
+CudnnEngines::CudnnEngines(const Cudnn& cudnn, const std::string& description_json,
+                           int architecture)
+    : cudnn_(cudnn), platform_{cudnn_.version, cudnn_.cublas_version, architecture} {
+  description_ = Descriptor(cudnn_, CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR)
+                     .set_array(CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, CUDNN_TYPE_CHAR,
+                                description_json.size(), description_json.data())
+                     .finalize("reading the GPU's description");
+}
+
+CudaDevice::Handle CudnnEngines::lock_handle() const {
+  if (device_) return device_->lock_handle();
+  return {std::unique_lock(description_mutex_), nullptr};
+}
+
+Engine CudnnEngines::read_engine(const Problem& problem, const Descriptor& config) const {
+  const Descriptor descriptor =
+      config.get_children(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1).at(0);
+  EngineId id{descriptor.get(CUDNN_ATTR_ENGINE_GLOBAL_INDEX), {}};
+  for (const Descriptor& choice : config.get_children(
+           CUDNN_ATTR_ENGINECFG_KNOB_CHOICES, CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR, kMostKnobs)) {
+    id.knobs[choice.get<int>(CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE, CUDNN_TYPE_KNOB_TYPE)] =
+        choice.get(CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE);
+  }
+  const auto notes = descriptor.get_array<int>(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE,
+                                               CUDNN_TYPE_NUMERICAL_NOTE, kMostNotes);
+  auto noted = [&](int note) { return std::ranges::count(notes, note) > 0; };
+
+  Engine engine{id.text(), config.get(CUDNN_ATTR_ENGINECFG_WORKSPACE_SIZE)};
+  engine.rank = kRank;
+  engine.tensor_cores = noted(CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
+  engine.deterministic = !noted(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC);
+  engine.transform = noted(CUDNN_NUMERICAL_NOTE_FFT) || noted(CUDNN_NUMERICAL_NOTE_WINOGRAD);
+  if (noted(CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS)) engine.excluded = "it down-converts inputs";
+  if (has_erratum(platform_, problem, id.number)) engine.excluded = "it is known to be faulty";
+  return engine;
+}
+
+std::vector<Engine> CudnnEngines::list(const Problem& problem) {
+  const CudaDevice::Handle handle = lock_handle();
+  std::vector<Engine> engines;
+  std::optional<Descriptor> graph;
+  for (int mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
+    std::vector<Descriptor> configs;
+    Descriptor heuristic(cudnn_, CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
+    try {
+      if (!graph) graph = make_graph(cudnn_, problem, handle.pointer);
+      heuristic.set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, *graph)
+          .set(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, mode);
+      if (description_) heuristic.set(CUDNN_ATTR_ENGINEHEUR_DEVICEPROP, *description_);
+      heuristic.finalize("ranking engines");
+      configs = heuristic.get_children(
+          CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR,
+          heuristic.count(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_TYPE_BACKEND_DESCRIPTOR));
+    } catch (const EngineError&) {
+      // cuDNN has nothing for this problem, though it may have for its pieces.
+    }
+    for (const Descriptor& config : configs) {
+      try {
+        Engine engine = read_engine(problem, config);
+        auto listed = std::ranges::find(engines, engine.id, &Engine::id);
+        if (listed == engines.end()) listed = engines.insert(listed, std::move(engine));
+        listed->fallback |= mode == CUDNN_HEUR_MODE_FALLBACK;
+      } catch (const EngineError&) {
+        // The fallback list includes engines that do not support the problem.
+      }
+    }
+  }
+  return engines;
+}
+
+std::shared_ptr<const Kernel> CudnnEngines::build(const Problem& problem, const std::string& id) {
+  if (!id.starts_with("cudnn:")) return nullptr;
+  const EngineId parsed = EngineId::parse(id);
+  const CudaDevice::Handle handle = lock_handle();
+
+  Descriptor descriptor(cudnn_, CUDNN_BACKEND_ENGINE_DESCRIPTOR);
+  descriptor.set(CUDNN_ATTR_ENGINE_OPERATION_GRAPH, make_graph(cudnn_, problem, handle.pointer))
+      .set(CUDNN_ATTR_ENGINE_GLOBAL_INDEX, parsed.number);
+  if (description_) descriptor.set(CUDNN_ATTR_ENGINE_DEVICEPROP, *description_);
+  std::vector<Descriptor> choices;
+  for (auto [knob, value] : parsed.knobs) {
+    choices.push_back(Descriptor(cudnn_, CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR)
+                          .set(CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE, CUDNN_TYPE_KNOB_TYPE, knob)
+                          .set(CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE, value)
+                          .finalize("setting a knob"));
+  }
+  Descriptor config(cudnn_, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR);
+  config.set(CUDNN_ATTR_ENGINECFG_ENGINE, descriptor.finalize("finding the engine"));
+  if (!choices.empty()) config.set(CUDNN_ATTR_ENGINECFG_KNOB_CHOICES, choices);
+  config.finalize("configuring the engine");
+
+  Engine engine = read_engine(problem, config);
+  if (!engine.excluded.empty()) throw EngineError(engine.excluded);
+  Descriptor plan(cudnn_, CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
+  plan.set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, config);
+  if (description_) {
+    plan.set(CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP, *description_);
+  } else {
+    plan.set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, handle.pointer);
+  }
+  engine.id = id;
+  engine.scratch_bytes =
+      plan.finalize("building a plan").get(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE);
+  return std::make_shared<Plan>(std::move(engine), shared_from_this(), std::move(plan));
+}
+
+std::string CudnnEngines::describe_device() {
+  const Device::Entered entered(*device_);
+  const CudaDevice::Handle handle = lock_handle();
+  Descriptor properties(cudnn_, CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR);
+  properties.set(CUDNN_ATTR_DEVICEPROP_HANDLE, CUDNN_TYPE_HANDLE, handle.pointer)
+      .finalize("describing the GPU");
+  const int attribute = CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION;
+  const auto text = properties.get_array<char>(attribute, CUDNN_TYPE_CHAR,
+                                               properties.count(attribute, CUDNN_TYPE_CHAR));
+  return {text.begin(), std::ranges::find(text, '\0')};
+}
+
+}  // namespace convtune

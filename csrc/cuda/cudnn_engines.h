@@ -1,0 +1,37 @@
+#pragma once
+
+#include <optional>
+
+#include "cuda/cuda_device.h"
+#include "cuda/descriptor.h"
+#include "cuda/errata.h"
+
+namespace convtune {
+
+// cuDNN's engines, for a real GPU or for a description of one. Only the first kind can run them.
+class CudnnEngines : public EngineSource, public std::enable_shared_from_this<CudnnEngines> {
+ public:
+  explicit CudnnEngines(std::shared_ptr<CudaDevice> device);
+  CudnnEngines(const Cudnn& cudnn, const std::string& description_json, int architecture);
+
+  std::vector<Engine> list(const Problem& problem) override;
+  std::shared_ptr<const Kernel> build(const Problem& problem, const std::string& id) override;
+
+  // The real GPU's description, in the form that the second constructor takes.
+  std::string describe_device();
+
+ private:
+  class Plan;
+
+  CudaDevice::Handle lock_handle() const;
+  // `config` must be finalized.
+  Engine read_engine(const Problem& problem, const Descriptor& config) const;
+
+  const std::shared_ptr<CudaDevice> device_;
+  const Cudnn cudnn_;
+  const Platform platform_;
+  std::optional<Descriptor> description_;
+  mutable std::mutex description_mutex_;
+};
+
+}  // namespace convtune

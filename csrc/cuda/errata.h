@@ -1,0 +1,26 @@
+#pragma once
+
+#include "core/problem.h"
+
+namespace convtune {
+
+struct Platform {
+  size_t cudnn_version, cublas_version;
+  int architecture;
+};
+
+// Whether a cuDNN engine is known to crash or give wrong results. The facts are PyTorch's.
+inline bool has_erratum(const Platform& on, const Problem& problem, int64_t engine) {
+  const bool forward = problem.direction == Direction::forward;
+  const size_t version = on.cudnn_version;
+  if (forward && engine == 5 && version >= 92301 && version <= 92400) return true;
+  if (engine == (forward ? 58 : 63) && version >= 92300 && on.architecture == 120 &&
+      on.cublas_version < 130601) {
+    return true;
+  }
+  if (engine != 23 || problem.rank != 3) return false;
+  return forward ? version >= 90800 && version <= 91500
+                 : problem.direction == Direction::backward_data;
+}
+
+}  // namespace convtune

@@ -1,0 +1,39 @@
+#include "core/portable/direct_sum.h"
+#include "cuda/kernels/launch.h"
+
+namespace convtune {
+
+// Any one position will do, so the racing stores need no order.
+extern "C" __global__ void find_non_finite(const char* data, DType dtype, Index count,
+                                           Index* position) {
+  const Bits mask = exponent_mask(dtype);
+  for (Index at = Index(blockIdx.x) * kThreads + threadIdx.x; at < count;
+       at += Index(gridDim.x) * kThreads) {
+    if ((load_bits(data, dtype, at) & mask) == mask) {
+      *position = at;
+      return;
+    }
+  }
+}
+
+// One block a sample.
+extern "C" __global__ void answer_samples(const Convolution convolution, Sample* samples) {
+  __shared__ Sums parts[kThreads];
+  Sample& sample = samples[blockIdx.x];
+  const Index thread = threadIdx.x;
+  parts[thread] =
+      direct_sum(convolution, sample.at, {thread / kWarp, kThreads / kWarp, thread % kWarp, kWarp});
+  __syncthreads();
+  if (thread != 0) return;
+  Sums sums = {0, 0, 0};
+  for (int i = 0; i < kThreads; ++i) {
+    sums.total += parts[i].total;
+    sums.squares += parts[i].squares;
+    sums.magnitudes += parts[i].magnitudes;
+  }
+  const View& result = result_of(convolution);
+  sample.sums = sums;
+  sample.found = load_bits(result.data, result.dtype, offset_of(result, sample.at));
+}
+
+}  // namespace convtune
