@@ -8,11 +8,16 @@
 #include <cstring>
 #include <fstream>
 
+#include "cpu/lines.h"
+#include "cpu/threads.h"
+
 namespace convtune {
 namespace {
 
 // Holds a mapping's length, and keeps what follows aligned.
 constexpr Index kHeaderBytes = 256;
+// Elements that a thread takes at a time.
+constexpr Index kPart = 16384;
 
 class SteadyStopwatch : public Stopwatch {
  public:
@@ -34,6 +39,68 @@ Index read_number(const char* path, const std::string& label = "") {
   return file >> number ? number : -1;
 }
 
+// Moves the part of a plane that starts at the given offsets.
+void transfer_block(const Transfer& t, Index to_at, Index from_at, Index rows, Index columns) {
+  const Index *to_steps = t.to.strides, *from_steps = t.from.strides;
+  const bool add = t.op == TransferOp::add, zero = t.op == TransferOp::zero;
+  const bool same = t.to.dtype == t.from.dtype, floats = same && t.to.dtype == DType::float32;
+  const Index bytes = element_bytes(t.to.dtype);
+  if (floats && t.transposes && !zero) {
+    Floats buffer[64];
+    for (Index row = 0; row < rows; row += std::ssize(buffer)) {
+      const Index count = std::min(rows - row, std::ssize(buffer));
+      for (Index column = 0; column < columns; column += 8) {
+        const auto lines = [&](const View& view, Index at) {
+          at += row * view.strides[3] + column * view.strides[4];
+          return Lines{reinterpret_cast<float*>(view.data) + at, columns - column, view.strides[4],
+                       view.strides[3]};
+        };
+        read_lines(lines(t.from, from_at), count, buffer, 1);
+        write_lines(lines(t.to, to_at), count, buffer, 1, add);
+      }
+    }
+    return;
+  }
+  const bool dense = same && to_steps[4] == 1 && from_steps[4] == 1;
+  for (Index row = 0; row < rows; ++row, to_at += to_steps[3], from_at += from_steps[3]) {
+    if (dense && zero) {
+      std::memset(t.to.data + to_at * bytes, 0, columns * bytes);
+    } else if (dense && !add) {
+      std::memcpy(t.to.data + to_at * bytes, t.from.data + from_at * bytes, columns * bytes);
+    } else if (dense && floats) {
+      float* to = reinterpret_cast<float*>(t.to.data) + to_at;
+      const float* from = reinterpret_cast<const float*>(t.from.data) + from_at;
+      for (Index i = 0; i < columns; ++i) to[i] += from[i];
+    } else {
+      for (Index i = 0; i < columns; ++i) {
+        deliver(t, to_at + i * to_steps[4], fetch(t, from_at + i * from_steps[4]));
+      }
+    }
+  }
+}
+
+template <class Word>
+Index first_non_finite(const Word* words, Word mask, Index count) {
+  std::atomic<Index> first = count;
+  parallel_for(ceil_div(count, kPart), threads_for(double(count) / 4), [&](Index part, Index) {
+    Index at = part * kPart;
+    if (at > first) return;
+    const Index end = std::min(count, at + kPart);
+    // A loop with no exit can be vectorised.
+    Word found = 0;
+    vectorised([&found, words, mask, at, end] {
+      Word any = 0;
+      for (Index i = at; i < end; ++i) any |= (words[i] & mask) == mask;
+      found = any;
+    });
+    if (!found) return;
+    while (at < end - 1 && (words[at] & mask) != mask) ++at;
+    for (Index known = first; at < known && !first.compare_exchange_weak(known, at);) {
+    }
+  });
+  return first < count ? first.load() : -1;
+}
+
 }  // namespace
 
 // Mapped directly, because malloc may keep what is freed.
@@ -41,6 +108,8 @@ char* HostDevice::allocate(int64_t bytes) {
   const size_t length = bytes + kHeaderBytes;
   void* mapping = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping == MAP_FAILED) return nullptr;
+  // Huge pages, where the system grants them, make first use and strided access much cheaper.
+  madvise(mapping, length, MADV_HUGEPAGE);
   *static_cast<size_t*>(mapping) = length;
   return static_cast<char*>(mapping) + kHeaderBytes;
 }
@@ -68,20 +137,30 @@ std::unique_ptr<Stopwatch> HostDevice::stopwatch(Stream) {
 }
 
 void HostDevice::transfer(const Transfer& t, Stream) {
-  const Index* sizes = t.to.sizes;
-  for (Index plane = 0; plane < sizes[0] * sizes[1] * sizes[2]; ++plane) {
-    const PlaneOffsets at = plane_offsets(t, plane);
-    for (Index row = 0; row < sizes[3]; ++row) {
-      for (Index column = 0; column < sizes[4]; ++column) {
-        deliver(t, at.to + row * t.to.strides[3] + column * t.to.strides[4],
-                fetch(t, at.from + row * t.from.strides[3] + column * t.from.strides[4]));
-      }
-    }
-  }
+  const Index planes = t.to.sizes[0] * t.to.sizes[1] * t.to.sizes[2];
+  const Index rows = t.to.sizes[3], columns = t.to.sizes[4];
+  if (planes * rows * columns == 0) return;
+  const Index width = std::min(columns, t.transposes ? 64 : kPart), height = kPart / width;
+  const Index across = ceil_div(columns, width), blocks = across * ceil_div(rows, height);
+  const Index threads = threads_for(double(planes * rows * columns));
+  parallel_for(planes * blocks, threads, [&](Index item, Index) {
+    const PlaneOffsets at = plane_offsets(t, item / blocks);
+    const Index row = item % blocks / across * height, column = item % across * width;
+    vectorised([&] {
+      transfer_block(t, at.to + row * t.to.strides[3] + column * t.to.strides[4],
+                     at.from + row * t.from.strides[3] + column * t.from.strides[4],
+                     std::min(height, rows - row), std::min(width, columns - column));
+    });
+  });
 }
 
 void HostDevice::poison(char* data, Index bytes, Stream) {
-  std::fill_n(reinterpret_cast<unsigned short*>(data), bytes / 2, kPoison);
+  // Parts are large, so that threads seldom fault on the same huge page.
+  const Index count = bytes / 2, part = 64 * kPart;
+  parallel_for(ceil_div(count, part), thread_count(), [&](Index item, Index) {
+    std::fill_n(reinterpret_cast<unsigned short*>(data) + item * part,
+                std::min(part, count - item * part), kPoison);
+  });
 }
 
 void HostDevice::download(void* host, const char* data, Index bytes, Stream) {
@@ -89,19 +168,27 @@ void HostDevice::download(void* host, const char* data, Index bytes, Stream) {
 }
 
 Index HostDevice::find_non_finite(const char* data, DType dtype, Index count, char*, Stream) {
+  const auto find = [&]<class Word>(Word mask) {
+    return first_non_finite(reinterpret_cast<const Word*>(data), mask, count);
+  };
   const Bits mask = exponent_mask(dtype);
-  for (Index at = 0; at < count; ++at) {
-    if ((load_bits(data, dtype, at) & mask) == mask) return at;
-  }
-  return -1;
+  const Index bytes = element_bytes(dtype);
+  return bytes == 2 ? find(uint16_t(mask)) : bytes == 4 ? find(uint32_t(mask)) : find(mask);
 }
 
 void HostDevice::answer(const Convolution& convolution, std::span<Sample> samples, char*, Stream) {
   const View& result = result_of(convolution);
-  for (Sample& sample : samples) {
+  const auto elements = [](const View& view) {
+    return double(Tensor{std::to_array(view.sizes)}.elements());
+  };
+  const double terms = elements(convolution.y) * elements(convolution.w) /
+                       double(convolution.w.sizes[0]) / elements(result);
+  const Index count = std::ssize(samples);
+  parallel_for(count, threads_for(4 * terms * double(count)), [&](Index item, Index) {
+    Sample& sample = samples[item];
     sample.sums = direct_sum(convolution, sample.at, {0, 1, 0, 1});
     sample.found = load_bits(result.data, result.dtype, offset_of(result, sample.at));
-  }
+  });
 }
 
 }  // namespace convtune

@@ -1,0 +1,69 @@
+// Vectors in GCC's extensions, which are correct on any processor and tuned for AVX2.
+#pragma once
+
+#include <cstring>
+
+#include "core/portable/element.h"
+
+// Vectors are passed only between functions compiled for the same target.
+#pragma GCC diagnostic ignored "-Wpsabi"
+
+namespace convtune {
+
+template <class T>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(32)));
+};
+template <class T>
+using Vector = typename VectorOf<T>::Type;
+template <class T>
+constexpr int kLanes = 32 / sizeof(T);
+using Floats = Vector<float>;
+
+template <class T>
+inline Vector<T> load(const T* from) {
+  Vector<T> vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <class T>
+inline void store(T* to, const Vector<T>& vector) {
+  std::memcpy(to, &vector, sizeof vector);
+}
+
+#ifdef __x86_64__
+inline bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+template <class Body>
+[[gnu::target("avx2,fma"), gnu::flatten, gnu::noinline]] void with_avx2(const Body& body) {
+  body();
+}
+#else
+inline bool has_avx2() { return false; }
+template <class Body>
+void with_avx2(const Body&) {}
+#endif
+
+// Runs `body`, with everything that it calls inline, in the processor's best instructions.
+template <class Body>
+void vectorised(const Body& body) {
+  has_avx2() ? with_avx2(body) : body();
+}
+
+// Calls `body` with a compile-time copy of `count`, which is at least 1, or of Most if that is
+// less.
+template <int Most, class Body>
+inline void with_constant(Index count, const Body& body) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_constant<Most - 1>(count, body);
+  }
+  body.template operator()<Most>();
+}
+
+// c[row][column] (+)= the sum over d of a[row * row_step + offsets[d]] * b[d][column], where rows
+// of b and c are two vectors wide. Each call sums from zero, which keeps long sums accurate.
+template <class Real>
+void multiply(const Real* a, Index rows, Index row_step, const Index* offsets, Index depth,
+              const Real* b, Real* c, bool add);
+
+}  // namespace convtune
