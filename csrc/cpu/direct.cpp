@@ -1,0 +1,338 @@
+// Matrix products on blocks of windows small enough for the stack. Lanes hold positions.
+#include "cpu/direct.h"
+
+#include <numeric>
+
+#include "cpu/threads.h"
+#include "cpu/windows.h"
+
+namespace convtune {
+namespace {
+
+// Equal parts of at most `most`, in multiples of `unit`.
+Index even_part(Index count, Index most, Index unit) {
+  return round_up(ceil_div(count, ceil_div(count, most)), unit);
+}
+
+// Removes the last digit, of `base` values, from a number.
+Index take(Index& number, Index base) { return std::exchange(number, number / base) % base; }
+
+Windows forward_windows(const Problem& p) {
+  Windows windows{{}, p.w().sizes[1], p.x().strides[1], p.w().strides[1]};
+  for (int i = 0; i < kSpatialAxes; ++i) {
+    windows.axes[i] = {p.y().sizes[2 + i],   p.w().sizes[2 + i],  p.x().sizes[2 + i],
+                       -p.pre_padding[i],    p.stride[i],         p.dilation[i],
+                       p.x().strides[2 + i], p.w().strides[2 + i]};
+  }
+  return windows;
+}
+
+// The elements of x that lie whole strides apart meet the same taps. Each such phase of
+// backward-data is a convolution of y with stride 1. Forward has a single phase.
+struct Phase {
+  Windows windows;
+  Index first_weight = 0, first_result = 0;
+  Spatial result_steps;
+
+  Phase(const Problem& p, Index number) : windows(forward_windows(p)) {
+    std::copy_n(&p.tensors[p.result()].strides[2], kSpatialAxes, result_steps.begin());
+    if (p.direction == Direction::forward) return;
+    windows = {windows.axes, p.w().sizes[0] / p.groups, p.y().strides[1], p.w().strides[0]};
+    for (int i = 0; i < kSpatialAxes; ++i) {
+      const WindowAxis a = windows.axes[i];
+      const Index first = take(number, std::min(a.stride, a.size));
+      const Index period = a.stride / std::gcd(a.stride, a.dilation);
+      Index tap = 0;
+      while (tap < a.taps && (first - a.origin - tap * a.dilation) % a.stride) ++tap;
+      windows.axes[i] = {ceil_div(a.size - first, a.stride),
+                         ceil_div(a.taps - tap, period),
+                         a.positions,
+                         (first - a.origin - tap * a.dilation) / a.stride,
+                         1,
+                         -a.dilation / (a.stride / period),
+                         p.y().strides[2 + i],
+                         a.tap_step * period};
+      first_weight += tap * a.tap_step;
+      first_result += first * a.step;
+      result_steps[i] *= a.stride;
+    }
+  }
+};
+
+// Forward and backward-data. An item is a block of positions and channels in a few images.
+template <class Real>
+class DirectImages : public Kernel {
+  using Block = WindowBlock<Real>;
+  static constexpr Index kWidth = kLanes<Real>, kPanel = 2 * kWidth, kChannels = 528 / sizeof(Real);
+
+ public:
+  DirectImages(Engine engine, const Problem& p)
+      : Kernel(std::move(engine)),
+        problem_(p),
+        forward_(p.direction == Direction::forward),
+        source_(forward_ ? kX : kY),
+        target_(p.result()),
+        span_(p.tensors[source_].span()),
+        channels_(p.tensors[target_].sizes[1] / p.groups),
+        channel_part_(even_part(channels_, kChannels, 1)),
+        blocks_(ceil_div(Phase(p, 0).windows.positions(), Block::kColumns)),
+        images_(p.x().sizes[0] * p.groups),
+        // Images share a block's offsets if one block holds all their terms.
+        image_part_(p.terms() <= Block::kRows ? ceil_div(32, channels_) : 1),
+        operations_(p.multiplications() / double(std::min<Index>(channels_ * 2, 16))) {
+    for (int i = 0; i < kSpatialAxes && !forward_; ++i) {
+      phases_ *= std::min(p.stride[i], p.x().sizes[2 + i]);
+    }
+  }
+
+  void run(const Pointers& pointers, char*, Stream) const override {
+    const Index items =
+        blocks_ * ceil_div(channels_, channel_part_) * ceil_div(images_, image_part_);
+    // Short runs of neighbouring blocks keep threads out of each other's cache lines.
+    const Index threads = threads_for(operations_);
+    const Index run = std::clamp<Index>(items / (8 * threads), 1, 64);
+    parallel_for(ceil_div(items, run), threads, [&](Index first, Index) {
+      for (Index number = 0; number < phases_; ++number) {
+        const Phase phase(problem_, number);
+        for (Index item = first * run; item < std::min(items, (first + 1) * run); ++item) {
+          vectorised([&] { run_item(pointers, phase, item); });
+        }
+      }
+    });
+  }
+
+ private:
+  void run_item(const Pointers& pointers, const Phase& phase, Index item) const {
+    const Problem& p = problem_;
+    const Windows& windows = phase.windows;
+    const Tensor &source = p.tensors[source_], &target = p.tensors[target_];
+    const Index first_channel = take(item, ceil_div(channels_, channel_part_)) * channel_part_;
+    const Index channels = std::min(channel_part_, channels_ - first_channel);
+    const Index first_position = take(item, blocks_) * Block::kColumns;
+    if (first_position >= windows.positions()) return;
+
+    Block block;
+    block.set_columns(windows, first_position);
+    Index results[Block::kColumns];
+    for (Index column = 0; column < block.columns; ++column) {
+      results[column] = phase.first_result;
+      for (int i = 0; i < kSpatialAxes; ++i) {
+        results[column] += block.coordinates[i][column] * phase.result_steps[i];
+      }
+    }
+    const bool native = element_bytes(p.dtype) == sizeof(Real);
+    const Index channel_step = p.w().strides[!forward_], terms = windows.terms();
+    alignas(64) Real panels[Block::kColumns / kPanel][Block::kRows * kPanel];
+    alignas(64) Real sums[Block::kColumns / kPanel][kChannels * kPanel];
+
+    const Index first_image = item * image_part_;
+    for (Index image = first_image; image < std::min(images_, first_image + image_part_); ++image) {
+      const Index sample = image / p.groups, group = image % p.groups;
+      const Index base = sample * source.strides[0] + group * windows.channels * source.strides[1];
+      const Index weights = group * (p.w().sizes[0] / p.groups) * p.w().strides[0] +
+                            first_channel * channel_step + (terms ? phase.first_weight : 0);
+      for (Index term = 0; term < std::max<Index>(terms, 1); term += Block::kRows) {
+        if (image == first_image) block.set_rows(windows, term, Block::kRows);
+        for (Index column = 0; column < round_up(block.columns, kPanel); column += kWidth) {
+          block.gather(pointers[source_], p.dtype, span_, base, column,
+                       panels[column / kPanel] + column % kPanel, kPanel);
+        }
+        const auto multiply_all = [&](const Real* a, Index first, Index count, Index step,
+                                      const Index* offsets) {
+          for (Index i = 0; i < ceil_div(block.columns, kPanel); ++i) {
+            multiply(a, count, step, offsets, block.rows, panels[i], sums[i] + first * kPanel,
+                     term > 0);
+          }
+        };
+        for (Index first = 0; first < channels; first += 6) {
+          const Index count = std::min<Index>(6, channels - first);
+          const Index at = weights + first * channel_step;
+          if (native) {
+            multiply_all(reinterpret_cast<const Real*>(pointers[kW]) + at, first, count,
+                         channel_step, block.weight_offsets);
+            continue;
+          }
+          Real widened[6 * Block::kRows];
+          Index offsets[Block::kRows];
+          for (Index row = 0; row < block.rows; ++row) {
+            offsets[row] = 6 * row;
+            for (Index i = 0; i < count; ++i) {
+              widened[6 * row + i] = read_element<Real>(
+                  pointers[kW], p.dtype, at + i * channel_step + block.weight_offsets[row]);
+            }
+          }
+          multiply_all(widened, first, count, 1, offsets);
+        }
+      }
+
+      const Index out =
+          sample * target.strides[0] + (group * channels_ + first_channel) * target.strides[1];
+      for (Index column = 0; column < block.columns; column += kWidth) {
+        const Index lanes = std::min(kWidth, block.columns - column);
+        bool whole = native && lanes == kWidth;
+        for (Index lane = 1; lane < lanes; ++lane) {
+          whole &= results[column + lane] == results[column] + lane;
+        }
+        for (Index channel = 0; channel < channels; ++channel) {
+          const Real* from = sums[column / kPanel] + channel * kPanel + column % kPanel;
+          const Index at = out + channel * target.strides[1];
+          if (whole) {
+            store(reinterpret_cast<Real*>(pointers[target_]) + at + results[column], load(from));
+          }
+          for (Index lane = 0; lane < lanes && !whole; ++lane) {
+            write_element(pointers[target_], p.dtype, at + results[column + lane], from[lane]);
+          }
+        }
+      }
+    }
+  }
+
+  Problem problem_;
+  bool forward_;
+  Operand source_, target_;
+  Index span_, channels_, channel_part_, blocks_, images_, image_part_, phases_ = 1;
+  double operations_;
+};
+
+// Backward-filter. An item is a block of w: each element is a row of windows times a row of y.
+template <class Real>
+class DirectFilters : public Kernel {
+  using Block = WindowBlock<Real>;
+  static constexpr Index kWidth = kLanes<Real>, kLength = 1024 / sizeof(Real);
+  static constexpr Index kTerms = 52, kChannels = 48;
+  // The spare vector spreads rows over cache sets.
+  using Row = Real[kLength + kWidth];
+
+ public:
+  DirectFilters(Engine engine, const Problem& p)
+      : Kernel(std::move(engine)),
+        problem_(p),
+        x_(forward_windows(p)),
+        y_{{}, p.w().sizes[0] / p.groups, p.y().strides[1], p.w().strides[0]},
+        term_part_(even_part(x_.terms(), kTerms, 4)),
+        channel_part_(even_part(y_.channels, kChannels, 3)) {
+    for (int i = 0; i < kSpatialAxes; ++i) {
+      const Index size = p.y().sizes[2 + i];
+      y_.axes[i] = {size, 1, size, 0, 1, 1, p.y().strides[2 + i], 0};
+    }
+  }
+
+  void run(const Pointers& pointers, char*, Stream) const override {
+    const Index items =
+        problem_.groups * ceil_div(x_.terms(), term_part_) * ceil_div(y_.channels, channel_part_);
+    const double per_cycle = double(std::min<Index>(y_.channels * 2, 16));
+    parallel_for(items, threads_for(problem_.multiplications() / per_cycle),
+                 [&](Index item, Index) { vectorised([&] { run_item(pointers, item); }); });
+  }
+
+ private:
+  // Sums of at most kLength terms, shared among lanes, are added up in double.
+  static void add_products(const Row* y, Index channels, const Row* x, Index terms, Index length,
+                           double (*totals)[kTerms]) {
+    for (Index term = 0; term < terms; term += 4) {
+      for (Index channel = 0; channel < channels; channel += 3) {
+        with_constant<3>(channels - channel, [&]<int Height>() {
+          Vector<Real> sums[Height][4] = {};
+          for (Index at = 0; at < length; at += kWidth) {
+#pragma GCC unroll 12
+            for (int i = 0; i < 4 * Height; ++i) {
+              sums[i % Height][i / Height] +=
+                  load(y[channel + i % Height] + at) * load(x[term + i / Height] + at);
+            }
+          }
+#pragma GCC unroll 3
+          for (int i = 0; i < Height; ++i) {
+            double* to = totals[channel + i] + term;
+            store(to, load(to) + lane_sums(sums[i][0], sums[i][1], sums[i][2], sums[i][3]));
+          }
+        });
+      }
+    }
+  }
+
+  static Vector<double> lane_sums(const Vector<Real>& a, const Vector<Real>& b,
+                                  const Vector<Real>& c, const Vector<Real>& d) {
+    if constexpr (kWidth == 4) {
+      const auto sum = [](const Vector<Real>& v) { return v[0] + v[1] + v[2] + v[3]; };
+      return Vector<double>{sum(a), sum(b), sum(c), sum(d)};
+    } else {
+      const auto pairs = [](const Floats& u, const Floats& v) {
+        return __builtin_shufflevector(u, v, 0, 2, 8, 10, 4, 6, 12, 14) +
+               __builtin_shufflevector(u, v, 1, 3, 9, 11, 5, 7, 13, 15);
+      };
+      const Floats all = pairs(pairs(a, b), pairs(c, d));
+      return __builtin_convertvector(__builtin_shufflevector(all, all, 0, 1, 2, 3) +
+                                         __builtin_shufflevector(all, all, 4, 5, 6, 7),
+                                     Vector<double>);
+    }
+  }
+
+  void run_item(const Pointers& pointers, Index item) const {
+    const Problem& p = problem_;
+    const Index first_term = take(item, ceil_div(x_.terms(), term_part_)) * term_part_;
+    const Index first_channel = take(item, ceil_div(y_.channels, channel_part_)) * channel_part_;
+    const Index group = item, x_span = p.x().span(), y_span = p.y().span();
+    const Index terms = std::min(term_part_, x_.terms() - first_term);
+    const Index channels = std::min(channel_part_, y_.channels - first_channel);
+
+    Block x_block, y_block;
+    alignas(64) Row x[kTerms], y[kChannels];
+    double totals[kChannels][kTerms];
+    std::memset(totals, 0, channels * sizeof totals[0]);
+    std::memset(x + terms, 0, (round_up(terms, 4) - terms) * sizeof(Row));
+    Index length = 0;
+    for (Index position = 0; position < x_.positions(); position += Block::kColumns) {
+      x_block.set_columns(x_, position);
+      x_block.set_rows(x_, first_term, terms);
+      y_block.set_columns(y_, position);
+      y_block.set_rows(y_, first_channel, channels);
+      for (Index sample = 0; sample < p.x().sizes[0]; ++sample) {
+        const Index x_base = sample * p.x().strides[0] + group * x_.channels * x_.channel_step;
+        const Index y_base = sample * p.y().strides[0] + group * y_.channels * y_.channel_step;
+        for (Index column = 0; column < x_block.columns; column += kWidth, length += kWidth) {
+          if (length == kLength)
+            add_products(y, channels, x, terms, std::exchange(length, 0), totals);
+          x_block.gather(pointers[kX], p.dtype, x_span, x_base, column, x[0] + length,
+                         std::size(x[0]));
+          y_block.gather(pointers[kY], p.dtype, y_span, y_base, column, y[0] + length,
+                         std::size(y[0]));
+        }
+      }
+    }
+    add_products(y, channels, x, terms, length, totals);
+
+    for (Index channel = 0; channel < channels; ++channel) {
+      for (Index term = 0; term < terms; ++term) {
+        const Index at = group * y_.channels * p.w().strides[0] + y_block.weight_offsets[channel] +
+                         x_block.weight_offsets[term];
+        const double before = p.accumulate ? read_element<Real>(pointers[kW], p.dtype, at) : 0;
+        write_element(pointers[kW], p.dtype, at, before + totals[channel][term]);
+      }
+    }
+  }
+
+  Problem problem_;
+  Windows x_, y_;
+  Index term_part_, channel_part_;
+};
+
+template <class Real>
+std::shared_ptr<const Kernel> make(Engine engine, const Problem& problem) {
+  if (problem.direction == Direction::backward_filter) {
+    return std::make_shared<DirectFilters<Real>>(std::move(engine), problem);
+  }
+  return std::make_shared<DirectImages<Real>>(std::move(engine), problem);
+}
+
+}  // namespace
+
+std::shared_ptr<const Kernel> make_direct(const Problem& problem) {
+  Engine engine{"direct"};
+  engine.rank = 100;
+  engine.fallback = true;
+  engine.last_resort = problem.multiplications() > 1e6;
+  return problem.dtype == DType::float64 ? make<double>(engine, problem)
+                                         : make<float>(engine, problem);
+}
+
+}  // namespace convtune
