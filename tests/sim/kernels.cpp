@@ -113,8 +113,9 @@ void run_grid(Grid grid, const std::function<void()>& body) {
 template <class... Parameters>
 auto binder(void (*kernel)(Parameters...)) {
   return [=](int device, Grid grid, void** pointers) {
-    // Braces evaluate from left to right.
-    const std::tuple<Parameters...> arguments{*static_cast<Parameters*>(*pointers++)...};
+    const auto arguments = [&]<size_t... I>(std::index_sequence<I...>) {
+      return std::tuple<Parameters...>(*static_cast<Parameters*>(pointers[I])...);
+    }(std::index_sequence_for<Parameters...>());
     return Work{[=] { std::apply([&](auto&... a) { check(device, grid, a...); }, arguments); },
                 [=] {
                   if (!skipping_arithmetic()) {

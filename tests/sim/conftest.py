@@ -1,0 +1,9 @@
+import pytest
+
+from sim.rig import fresh_rig
+
+
+@pytest.fixture
+def rig():
+    with fresh_rig() as rig:
+        yield rig
