@@ -30,7 +30,7 @@ constexpr Format kFormats[] = {{DType::float16, 10, 15}, {DType::bfloat16, 7, 12
 TEST(every_16_bit_value_decodes) {
   for (const Format& format : kFormats) {
     for (unsigned bits = 0; bits < 0x10000; ++bits) {
-      harness::note = name_of(format.dtype) + (" " + std::to_string(bits));
+      harness::note = concat(name_of(format.dtype), " ", bits);
       const unsigned rest = bits & 0x7fff;
       const double value = decode<double>(bits, format.dtype);
       const Bits mask = exponent_mask(format.dtype);
@@ -47,7 +47,7 @@ TEST(every_16_bit_value_decodes) {
 TEST(every_rounding_boundary_goes_to_nearest_even) {
   for (const Format& format : kFormats) {
     for (unsigned below = 0; below < format.infinity(); ++below) {
-      harness::note = name_of(format.dtype) + (" " + std::to_string(below));
+      harness::note = concat(name_of(format.dtype), " ", below);
       const double low = format.magnitude(below), high = format.magnitude(below + 1);
       const float middle = float((low + high) / 2);
       const float top = below + 1 == format.infinity() ? INFINITY : float(high);
