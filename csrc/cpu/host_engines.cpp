@@ -5,18 +5,38 @@
 #include "cpu/winograd.h"
 
 namespace convtune {
+namespace {
 
-// Building one of these engines is only a little arithmetic.
+// Where torch's kernel spends its time on overhead, on changing layouts, or in a slow path.
+bool direct_can_win(const Problem& p) {
+  if (p.multiplications() < 4e6) return true;
+  if (p.channels_last || p.dtype != DType::float32) return false;
+  const bool strided = p.stride != Spatial{1, 1, 1};
+  const bool for_filter = p.direction == Direction::backward_filter;
+  const Index inputs = p.w().sizes[1], taps = p.w().elements() / p.w().sizes[0] / inputs;
+  if (inputs == 1 && p.groups > 1) return strided || (for_filter && taps > 9);
+  return inputs <= 4 || (strided && !for_filter);
+}
+
+Engine direct_engine(const Problem& problem) {
+  return {.id = "direct", .rank = 100, .fallback = true, .last_resort = !direct_can_win(problem)};
+}
+
+}  // namespace
+
 std::vector<Engine> HostEngines::list(const Problem& problem) {
   std::vector<Engine> engines;
   const auto winograd = make_winograd(problem);
   if (winograd && !winograd->engine().last_resort) engines.push_back(winograd->engine());
-  engines.push_back(make_direct(problem)->engine());
+  engines.push_back(direct_engine(problem));
   return engines;
 }
 
 std::shared_ptr<const Kernel> HostEngines::build(const Problem& problem, const std::string& id) {
-  if (id == "direct") return make_direct(problem);
+  if (id == "direct") {
+    const auto make = problem.result() == kW ? make_direct_filters : make_direct_images;
+    return make(direct_engine(problem), problem);
+  }
   if (id != "winograd") return nullptr;
   if (auto kernel = make_winograd(problem)) return kernel;
   throw EngineError("winograd needs a 2-D 3x3 float32 convolution with stride and dilation 1");

@@ -32,10 +32,8 @@ const OpenMp& open_mp() {
 
 Index thread_count() { return open_mp().parallel ? open_mp().max_threads() : 1; }
 
-void run_team(void (*task)(void*), void* argument, Index threads) {
-  threads = std::min(threads, thread_count());
-  if (threads == 1) return task(argument);
-  open_mp().parallel(task, argument, unsigned(threads), 0);
+void run_team(void (*task)(void*), void* argument) {
+  open_mp().parallel ? open_mp().parallel(task, argument, 0, 0) : task(argument);
 }
 
 }  // namespace convtune

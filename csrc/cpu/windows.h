@@ -26,6 +26,21 @@ struct Windows {
   Index terms() const { return channels * axes[0].taps * axes[1].taps * axes[2].taps; }
 };
 
+// Equal parts of at most `most`, in multiples of `unit`.
+inline Index even_part(Index count, Index most, Index unit) {
+  return round_up(ceil_div(count, ceil_div(count, most)), unit);
+}
+
+inline Windows forward_windows(const Problem& p) {
+  Windows windows{{}, p.w().sizes[1], p.x().strides[1], p.w().strides[1]};
+  for (int i = 0; i < kSpatialAxes; ++i) {
+    windows.axes[i] = {p.y().sizes[2 + i],   p.w().sizes[2 + i],  p.x().sizes[2 + i],
+                       -p.pre_padding[i],    p.stride[i],         p.dilation[i],
+                       p.x().strides[2 + i], p.w().strides[2 + i]};
+  }
+  return windows;
+}
+
 template <class Real>
 inline Real read_element(const char* data, DType dtype, Index at) {
   if (element_bytes(dtype) == sizeof(Real)) return reinterpret_cast<const Real*>(data)[at];

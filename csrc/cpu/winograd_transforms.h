@@ -1,63 +1,89 @@
-// The one-dimensional transforms of F(4, 3), on the points 0, a, -a, b, -b and infinity.
+// The transforms of F(4x4, 3x3), eight channels at a time.
 #pragma once
 
-#include "cpu/simd.h"
+#include "core/problem.h"
+#include "cpu/lines.h"
 
 namespace convtune::winograd {
 
-// Much less error than the usual 1 and 2, and every product of them below is exact in a float.
-constexpr float kA = 0.625f, kB = 1.5f, kAA = kA * kA, kBB = kB * kB;
+constexpr Index kPoints = 36;
+constexpr Index kPanel = 16;  // Channels side by side: the width of `multiply`.
+constexpr Index kChunk = 64;  // Channels whose weights are transformed together.
+constexpr Index kRun = 14;    // Tiles of a row that are transformed together.
 
-// The divisors of Lagrange's formula go with the filter, the operand of three elements.
-template <int N>
-constexpr float kScale[3] = {N == 3 ? 1 / (kAA * kBB) : 1, N == 3 ? 0.5f / (kAA * (kAA - kBB)) : 1,
-                             N == 3 ? 0.5f / (kBB * (kBB - kAA)) : 1};
+// Transformed operands are [panel][point][row][kPanel]. The spare row spreads points over cache
+// sets.
+struct Panels {
+  Floats* data;
+  Index rows;
 
-// Six inputs to six points. May work in place.
-inline void spread(const Floats* from, Index step, Floats* to, Index to_step) {
-  Floats d[6];
-  for (int i = 0; i < 6; ++i) d[i] = from[i * step];
-  const Floats even_a = d[4] - kBB * d[2], odd_a = d[3] - kBB * d[1];
-  const Floats even_b = d[4] - kAA * d[2], odd_b = d[3] - kAA * d[1];
-  to[0] = even_a - kAA * (d[2] - kBB * d[0]);
-  to[to_step] = even_a + kA * odd_a;
-  to[2 * to_step] = even_a - kA * odd_a;
-  to[3 * to_step] = even_b + kB * odd_b;
-  to[4 * to_step] = even_b - kB * odd_b;
-  to[5 * to_step] = d[5] - kBB * d[3] - kAA * odd_a;
-}
-
-// A polynomial of N coefficients at the six points. May work in place.
-template <int N>
-inline void evaluate(const Floats* from, Index step, Floats* to, Index to_step) {
-  Floats d[N];
-  for (int i = 0; i < N; ++i) d[i] = from[i * step];
-  to[0] = kScale<N>[0] * d[0];
-  for (int pair = 1; pair <= 2; ++pair) {
-    const float p = pair == 1 ? kA : kB;
-    const Floats even = kScale<N>[pair] * (d[0] + p* p* d[2]);
-    const Floats odd = N == 4 ? d[1] + p * p * d[N - 1] : d[1];
-    to[(2 * pair - 1) * to_step] = even + kScale<N>[pair] * p * odd;
-    to[2 * pair * to_step] = even - kScale<N>[pair] * p * odd;
+  Index point_step() const { return 2 * (rows | 1); }
+  Index vectors(Index channels) const {
+    return ceil_div(channels, kPanel) * kPoints * point_step();
   }
-  to[5 * to_step] = d[N - 1];
-}
-
-// The transpose of `evaluate`: six points to N results. May work in place.
-template <int N>
-inline void combine(const Floats* from, Index step, Floats* to, Index to_step) {
-  Floats m[6];
-  for (int i = 0; i < 6; ++i) m[i] = from[i * step];
-  const Floats even_a = kScale<N>[1] * (m[1] + m[2]), odd_a = kScale<N>[1] * (m[1] - m[2]);
-  const Floats even_b = kScale<N>[2] * (m[3] + m[4]), odd_b = kScale<N>[2] * (m[3] - m[4]);
-  to[0] = kScale<N>[0] * m[0] + even_a + even_b;
-  to[to_step] = kA * odd_a + kB * odd_b;
-  if constexpr (N == 3) {
-    to[2 * to_step] = m[5] + kAA * even_a + kBB * even_b;
-  } else {
-    to[2 * to_step] = kAA * even_a + kBB * even_b;
-    to[3 * to_step] = m[5] + kAA * kA * odd_a + kBB * kB * odd_b;
+  Floats* at(Index channel, Index row) const {
+    return data + channel / kPanel * kPoints * point_step() + 2 * row + channel / 8 % 2;
   }
-}
+  float* matrix(Index channel, Index point) const {
+    return reinterpret_cast<float*>(at(channel, 0) + point * point_step());
+  }
+};
+
+// Some channels of x or y, and where in it the first tile starts.
+struct Image {
+  const Tensor& tensor;
+  float* data;
+  Index channels, top = 0, left = 0;
+
+  Lines lines(Index sample, Index channel, Index row, Index column) const {
+    const Dims& s = tensor.strides;
+    if (channel >= channels) return {data, 0, 0, 0};
+    return {data + sample * s[0] + channel * s[1] + row * s[3] + column * s[4], channels - channel,
+            s[1], s[4]};
+  }
+};
+
+// Up to kPanel by kChunk filters. Lanes run along one channel axis and rows along the other.
+struct Filters {
+  float* data;
+  Index lanes, lane_step, rows, row_step, tap_step;
+
+  // Calls move(lines, count, first, step) to cover the places of [row][tap] for eight lanes.
+  template <class Move>
+  void each_line(Index lane, const Move& move) const {
+    float* first = lane < lanes ? data + lane * lane_step : data;
+    const auto lines = [&](Index at, Index step) {
+      return Lines{first + at, lanes - lane, lane_step, step};
+    };
+    if (row_step == 9 * tap_step) return move(lines(0, tap_step), 9 * rows, 0, 1);
+    if (tap_step == 1) {
+      for (Index row = 0; row < rows; ++row) move(lines(row * row_step, 1), 9, 9 * row, 1);
+    } else {
+      for (Index tap = 0; tap < 9; ++tap) move(lines(tap * tap_step, row_step), rows, tap, 9);
+    }
+  }
+};
+
+// Numbers the tiles by sample, row and column, and holds some of them.
+struct Tiles {
+  Index down, across, first, count;
+
+  // Calls body(sample, row, column, length, place in the block) for each run of tiles.
+  template <class Body>
+  void each_run(const Body& body) const {
+    for (Index done = 0, length; done < count; done += length) {
+      const Index line = (first + done) / across, column = (first + done) % across;
+      length = std::min({kRun, count - done, across - column});
+      body(line / down, 4 * (line % down), 4 * column, length, done);
+    }
+  }
+};
+
+// Size is 6 for the operand that filters slide over, and 4 for the gradient of the result.
+template <int Size>
+void transform_tiles(const Image& image, const Tiles& tiles, Panels to);
+void restore_tiles(Panels from, const Tiles& tiles, const Image& image);
+void transform_filters(const Filters& filters, bool flipped, Panels to);
+void restore_filters(Panels from, const Filters& filters, bool add);
 
 }  // namespace convtune::winograd
