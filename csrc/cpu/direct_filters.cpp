@@ -42,7 +42,7 @@ class DirectFilters : public Kernel {
                            double (*totals)[kTerms]) {
     for (Index term = 0; term < terms; term += 4) {
       for (Index channel = 0; channel < channels; channel += 3) {
-        with_constant<3>(channels - channel, [&]<int Height>() {
+        with_constant<3>(channels - channel, [&]<int Height>() __attribute__((always_inline)) {
           Vector<Real> sums[Height][4] = {};
           for (Index at = 0; at < length; at += kWidth) {
 #pragma GCC unroll 12

@@ -30,7 +30,7 @@ inline Four& four(const Lines& lines, Index lane, Index at) {
   return *reinterpret_cast<Four*>(lines.data + lane * lines.lane_step + at);
 }
 
-inline Floats read_halves(const Lines& lines, Index lane, Index at) {
+[[gnu::always_inline]] inline Floats read_halves(const Lines& lines, Index lane, Index at) {
   return __builtin_shufflevector(four(lines, lane, at), four(lines, lane + 4, at), 0, 1, 2, 3, 4, 5,
                                  6, 7);
 }

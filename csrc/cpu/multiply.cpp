@@ -12,7 +12,7 @@ void multiply(const Real* a, Index rows, Index row_step, const Index* offsets, I
     // Six rows fill the registers. Fewer than four leave the multipliers waiting.
     for (Index row = 0, count; row < rows; row += count) {
       count = rows - row == 8 ? 4 : std::min<Index>(6, rows - row);
-      with_constant<6>(count, [&]<int Height>() {
+      with_constant<6>(count, [&]<int Height>() __attribute__((always_inline)) {
         Vector<Real> sums[Height][2] = {};
         const Real* first = a + row * row_step;
         for (Index d = 0; d < depth; ++d) {

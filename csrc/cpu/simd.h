@@ -44,7 +44,8 @@ template <class Body>
 void with_avx2(const Body&) {}
 #endif
 
-// Runs `body`, with everything that it calls inline, in the processor's best instructions.
+// Runs `body` in the processor's best instructions. GCC inlines all that it calls, and so compiles
+// that alike; clang needs `always_inline` to be sure to.
 template <class Body>
 void vectorised(const Body& body) {
   has_avx2() ? with_avx2(body) : body();
@@ -53,7 +54,7 @@ void vectorised(const Body& body) {
 // Calls `body` with a compile-time copy of `count`, which is at least 1, or of Most if that is
 // less.
 template <int Most, class Body>
-inline void with_constant(Index count, const Body& body) {
+[[gnu::always_inline]] inline void with_constant(Index count, const Body& body) {
   if constexpr (Most > 1) {
     if (count < Most) return with_constant<Most - 1>(count, body);
   }
