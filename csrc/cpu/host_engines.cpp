@@ -15,7 +15,8 @@ bool direct_can_win(const Problem& p) {
   const bool for_filter = p.direction == Direction::backward_filter;
   const Index inputs = p.w().sizes[1], taps = p.w().elements() / p.w().sizes[0] / inputs;
   if (inputs == 1 && p.groups > 1) return strided || (for_filter && taps > 9);
-  return inputs <= 4 || (strided && !for_filter);
+  const Index pixels = p.x().elements() / p.x().sizes[0] / p.x().sizes[1];
+  return inputs <= 4 || (strided && !for_filter && pixels >= 2048);
 }
 
 Engine direct_engine(const Problem& problem) {
