@@ -1,6 +1,7 @@
 #pragma once
 
 #include <stdexcept>
+#include <string>
 
 namespace convtune {
 
@@ -24,7 +25,9 @@ struct EngineError : Error {
 
 // Says nothing about a plan, so it is never stored as a rejection.
 struct OutOfMemory : Error {
-  using Error::Error;
+  explicit OutOfMemory(const std::string& message, long bytes = 0) : Error(message), bytes(bytes) {}
+  // What was asked for, if known.
+  long bytes;
 };
 
 // No plan fits the budget.

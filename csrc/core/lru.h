@@ -32,6 +32,14 @@ class Lru {
     return evicted;
   }
 
+  void erase(const Key& key) {
+    auto found = index_.find(std::cref(key));
+    if (found == index_.end()) return;
+    const auto entry = found->second;
+    index_.erase(found);
+    entries_.erase(entry);
+  }
+
   // Empties the map and returns what it held.
   auto take() {
     index_.clear();

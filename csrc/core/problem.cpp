@@ -37,10 +37,9 @@ void fill_from_end(std::array<Index, N>& to, const std::vector<Index>& from, int
 }  // namespace
 
 Tensor Tensor::packed(const Dims& sizes, bool channels_last) {
-  constexpr int kFastestFirst[2][kAxes] = {{4, 3, 2, 1, 0}, {1, 4, 3, 2, 0}};
   Tensor tensor{sizes};
   Index step = 1;
-  for (int axis : kFastestFirst[channels_last]) {
+  for (int axis : fastest_first(channels_last)) {
     tensor.strides[axis] = step;
     step *= sizes[axis];
   }
@@ -64,6 +63,11 @@ View Tensor::view(char* data, DType dtype) const {
 
 Operand Problem::result() const {
   return direction == Direction::forward ? kY : direction == Direction::backward_data ? kX : kW;
+}
+
+Direction Problem::layer_direction() const {
+  if (!transposed || direction == Direction::backward_filter) return direction;
+  return direction == Direction::forward ? Direction::backward_data : Direction::forward;
 }
 
 double Problem::multiplications() const {
@@ -98,11 +102,7 @@ std::vector<Index> Problem::trimmed(const Spatial& values) const {
 }
 
 std::string Problem::text() const {
-  Direction seen = direction;
-  if (transposed && direction != Direction::backward_filter) {
-    seen = direction == Direction::forward ? Direction::backward_data : Direction::forward;
-  }
-  return concat(transposed ? "transposed " : "", name_of(seen), " of input ",
+  return concat(transposed ? "transposed " : "", name_of(layer_direction()), " of input ",
                 list_text(trimmed(tensors[transposed ? kY : kX].sizes)), " and weight ",
                 list_text(trimmed(w().sizes)), " in ", name_of(dtype));
 }

@@ -27,6 +27,10 @@ constexpr Index alignment_of(Bits address) {
   return Index(address & -address);
 }
 
+constexpr std::array<int, kAxes> fastest_first(bool channels_last) {
+  return channels_last ? std::array{1, 4, 3, 2, 0} : std::array{4, 3, 2, 1, 0};
+}
+
 struct Tensor {
   Dims sizes{};
   Dims strides{};
@@ -59,6 +63,8 @@ struct Problem {
   const Tensor& w() const { return tensors[kW]; }
   const Tensor& y() const { return tensors[kY]; }
   Operand result() const;
+  // The direction as the user's layer sees it.
+  Direction layer_direction() const;
   Index bytes(Operand operand) const { return tensors[operand].elements() * element_bytes(dtype); }
   double multiplications() const;
   // The most products that one element of the result sums.

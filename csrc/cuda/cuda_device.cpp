@@ -62,22 +62,29 @@ class RelaxedCapture {
 CudaDevice::CudaDevice(const Driver& driver, const Cudnn& cudnn, const Nvrtc& nvrtc, int ordinal)
     : driver_(driver), cudnn_(cudnn), nvrtc_(nvrtc) {
   auto check = [&](int status) { driver_.check(status, "opening the GPU"); };
-  int device = 0, major = 0, minor = 0;
+  int major = 0, minor = 0;
   size_t total = 0;
   char name[256] = {};
   check(driver_.cuDriverGetVersion(&driver_version_));
-  check(driver_.cuDeviceGet(&device, ordinal));
-  check(driver_.cuDeviceGetName(name, sizeof name - 1, device));
-  check(driver_.cuDeviceGetAttribute(&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device));
-  check(driver_.cuDeviceGetAttribute(&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device));
-  check(driver_.cuDeviceTotalMem(&total, device));
-  check(driver_.cuDevicePrimaryCtxRetain(&context_, device));
+  check(driver_.cuDeviceGet(&device_, ordinal));
+  check(driver_.cuDeviceGetName(name, sizeof name - 1, device_));
+  check(
+      driver_.cuDeviceGetAttribute(&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device_));
+  check(
+      driver_.cuDeviceGetAttribute(&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device_));
+  check(driver_.cuDeviceTotalMem(&total, device_));
   name_ = name;
   architecture_ = 10 * major + minor;
   total_bytes_ = Index(total);
 }
 
 bool CudaDevice::enter() {
+  // Not in the constructor: a context takes hundreds of MiB from a GPU that may only be looked at.
+  if (!context_) {
+    void* context = nullptr;
+    driver_.check(driver_.cuDevicePrimaryCtxRetain(&context, device_), "opening the GPU");
+    context_ = context;
+  }
   void* current = nullptr;
   driver_.check(driver_.cuCtxGetCurrent(&current), "reading the context");
   if (current == context_) return false;

@@ -56,9 +56,9 @@ class CudaDevice : public Device {
   const Cudnn cudnn_;
   const Nvrtc nvrtc_;
   std::string name_;
-  int architecture_ = 0, driver_version_ = 0;
+  int device_ = 0, architecture_ = 0, driver_version_ = 0;
   Index total_bytes_ = 0;
-  void* context_ = nullptr;
+  std::atomic<void*> context_ = nullptr;
 
   std::mutex mutex_;
   std::atomic<bool> prepared_ = false;

@@ -13,7 +13,7 @@ namespace {
 
 // More than cuDNN defines of either.
 constexpr size_t kMostKnobs = 64, kMostNotes = 32;
-// Leaves room for torch's depthwise kernel, which torch too prefers to cuDNN's.
+// Ahead of torch's depthwise kernel, which has to win by timing.
 constexpr int kRank = 10;
 
 struct EngineId {

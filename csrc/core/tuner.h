@@ -1,0 +1,50 @@
+#pragma once
+
+#include <set>
+
+#include "core/cache.h"
+#include "core/workspaces.h"
+
+namespace convtune {
+
+enum class Outcome {
+  done,
+  // The result is not written: the framework's own kernel is the chosen plan, and should be called.
+  framework_chosen,
+  // The same, but outside the budget, because no plan works.
+  no_plan_works,
+};
+
+// Runs problems on one device, with the best plan that the cache knows or a search finds.
+class Tuner {
+ public:
+  Tuner(Cache& cache, std::shared_ptr<Workspaces> workspaces,
+        std::vector<std::shared_ptr<EngineSource>> sources, std::shared_ptr<Framework> framework,
+        const std::string& environment);
+
+  Outcome run(const Problem& problem, const std::shared_ptr<const Policy>& policy,
+              const Pointers& pointers, Stream stream);
+
+  Catalog& catalog() { return catalog_; }
+  Device& device() const { return workspaces_->device(); }
+
+ private:
+  friend class Decision;
+
+  Outcome execute(const Choice& choice, const Call& call, bool capturing);
+
+  Cache& cache_;
+  const std::shared_ptr<Workspaces> workspaces_;
+  Catalog catalog_;
+  const std::shared_ptr<Framework> framework_;
+  const Environment environment_;
+  // A CUDA graph holds a plan's kernels by address, for as long as it likes.
+  std::mutex captured_mutex_;
+  std::set<std::shared_ptr<const Runnable>> captured_;
+};
+
+// The heuristic's choice, with no device and no cache. Throws WorkspaceError.
+Snapshot plan_untimed(Catalog& catalog, const Problem& problem,
+                      const std::shared_ptr<const Policy>& policy, Index budget);
+
+}  // namespace convtune
