@@ -1,0 +1,78 @@
+"""The fastest convolution algorithm that fits a workspace budget, for PyTorch and CuPy."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from convtune import cache
+from convtune._choices import Choice, choices
+from convtune._devices import release_memory, stats
+from convtune._errors import Error, WorkspaceError
+from convtune._options import Options
+from convtune._report import report
+from convtune._settings import configure, override
+
+if TYPE_CHECKING:
+    from convtune import cupy as cupy
+    from convtune import functional as functional
+    from convtune._torch.convert import convert, revert
+    from convtune._torch.enable import disable, enable
+    from convtune._torch.modules import (
+        Conv1d,
+        Conv2d,
+        Conv3d,
+        ConvTranspose1d,
+        ConvTranspose2d,
+        ConvTranspose3d,
+    )
+    from convtune._torch.plan import plan
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Choice",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
+    "Error",
+    "Options",
+    "WorkspaceError",
+    "cache",
+    "choices",
+    "configure",
+    "convert",
+    "disable",
+    "enable",
+    "override",
+    "plan",
+    "release_memory",
+    "report",
+    "revert",
+    "stats",
+]
+
+# Imported on first use, so that CuPy users need no torch.
+_TORCH_MODULES = {
+    **{name: "modules" for name in __all__ if name.startswith("Conv")},
+    "convert": "convert",
+    "revert": "convert",
+    "enable": "enable",
+    "disable": "enable",
+    "plan": "plan",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("functional", "cupy"):
+        return importlib.import_module(f"convtune.{name}")
+    if name not in _TORCH_MODULES:
+        raise AttributeError(f"module 'convtune' has no attribute {name!r}")
+    module = importlib.import_module(f"convtune._torch.{_TORCH_MODULES[name]}")
+    globals()[name] = getattr(module, name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "cupy", "functional"]

@@ -1,0 +1,93 @@
+"""Descriptions of GPUs, from which cuDNN can plan without one."""
+
+import functools
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from convtune import _libraries, _native
+from convtune._choices import Choice, describe
+from convtune._errors import FormatError, OptionError, RunError, suggestion
+from convtune._options import given
+from convtune._saved.fields import MOST_BYTES, parse_json
+from convtune._settings import DEFAULT_BUDGET_BYTES, Resolved
+
+_CARDS = json.loads(Path(__file__).with_name("cards.json").read_text())
+NAMES = tuple(_CARDS["cards"])
+# A user's file must give these. It may leave out the rest, which are the same on most cards.
+_REQUIRED = ("deviceVer", "multiProcessorCount", "maxSharedMemoryPerBlockOptin", "totalGlobalMem")
+
+
+class Card:
+    def __init__(self, description_json: str) -> None:
+        description = json.loads(description_json)
+        self.name: str = description["deviceName"]
+        self.total_bytes: int = description["totalGlobalMem"]
+        major, minor = divmod(description["deviceVer"] // 10, 10)
+        engines = _native.CudnnEngines(_libraries.cudnn(), description_json, 10 * major + minor)
+        self.catalog = _native.Catalog([engines])
+
+    def plan(self, problem: _native.Problem, resolved: Resolved) -> Choice:
+        return plan_with(self.catalog, self.total_bytes, problem, resolved)
+
+
+def plan_with(
+    catalog: _native.Catalog, total_bytes: int, problem: _native.Problem, resolved: Resolved
+) -> Choice:
+    """The heuristic's choice on a GPU that is otherwise empty."""
+    options = resolved.options
+    most_bytes = total_bytes // 8 if options.deterministic else total_bytes // 10 * 9
+    default = most_bytes if options.cudnn_conv_use_max_workspace else DEFAULT_BUDGET_BYTES
+    snapshot = catalog.plan(problem, resolved.policy, given(options).get("max_workspace", default))
+    choice = describe(snapshot, *snapshot.choices[0])
+    assert choice
+    return choice
+
+
+_card = functools.cache(Card)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        fields = parse_json(file.read(MOST_BYTES + 1)).entries()
+    for key in _REQUIRED:
+        if key not in fields:
+            raise FormatError(f"it lacks the key {key!r}")
+    model = _CARDS["common"] | _CARDS["cards"]["h100"]
+    values = {"deviceName": path.stem} | {key: field.value for key, field in fields.items()}
+    for key in fields.keys() & model.keys():
+        field = fields[key]
+        if isinstance(model[key], list):
+            values[key] = field.integers(3, 3)
+        elif isinstance(model[key], str):
+            values[key] = field.text()
+        elif not isinstance(field.value, bool):
+            values[key] = field.integer(least=min(model[key], 1))
+    # Newer versions of cuDNN require more fields than older ones write.
+    return model | values
+
+
+def open_card(gpu: str | os.PathLike[str]) -> Card:
+    """By name, or from a file such as `convtune doctor` writes."""
+    if not isinstance(gpu, str | os.PathLike):
+        raise OptionError(f"gpu must be a name or a path, but got {gpu!r}.")
+    name = "".join(filter(str.isalnum, str(gpu).lower()))
+    path = Path(gpu).expanduser()
+    if name in NAMES and not path.is_file():
+        return _card(json.dumps(_CARDS["common"] | _CARDS["cards"][name]))
+    if not path.is_file():
+        raise OptionError(
+            f"{os.fspath(gpu)!r} is neither a description file nor a known GPU ({', '.join(NAMES)}). "
+            + (
+                hint
+                if (hint := suggestion(name, NAMES)).startswith("Did")
+                else "`convtune doctor` writes such a file."
+            )
+        )
+    try:
+        return _card(json.dumps(_read(path)))
+    except (FormatError, RunError, OSError) as error:
+        raise FormatError(
+            f"Cannot use {path} as a GPU's description: {error}. `convtune doctor` writes one."
+        ) from None

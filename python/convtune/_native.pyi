@@ -1,0 +1,216 @@
+from collections.abc import Callable, Sequence
+from typing import Any, overload
+
+class Problem:
+    def __init__(
+        self,
+        direction: int,
+        dtype: int,
+        x: Sequence[int],
+        w: Sequence[int],
+        stride: Sequence[int],
+        pre_padding: Sequence[int],
+        post_padding: Sequence[int],
+        dilation: Sequence[int],
+        groups: int,
+        channels_last: bool,
+        transposed: bool,
+        alignments: Sequence[int],
+        /,
+    ) -> None: ...
+    direction: int
+    layer_direction: int
+    dtype: int
+    element_bytes: int
+    rank: int
+    groups: int
+    channels_last: bool
+    transposed: bool
+    accumulate: bool
+    shapes: tuple[list[int], list[int], list[int]]
+    strides: tuple[list[int], list[int], list[int]]
+    alignments: tuple[int, int, int]
+    packed: tuple[bool, bool, bool]
+    stride: list[int]
+    pre_padding: list[int]
+    post_padding: list[int]
+    dilation: list[int]
+    def pieces(self, split: Split, /) -> list[Problem]: ...
+
+class Engine:
+    def __init__(self, id: str, /) -> None: ...
+    id: str
+    scratch_bytes: int
+    own_bytes: int
+    rank: int
+    tensor_cores: bool
+    deterministic: bool
+    transform: bool
+    fallback: bool
+    framework: bool
+    excluded: str
+
+class Split:
+    def __init__(
+        self, counts: Sequence[int], staged: Sequence[bool], other_layout: bool, /
+    ) -> None: ...
+    counts: list[int]
+    staged: list[bool]
+    other_layout: bool
+
+class Plan:
+    def __init__(self, split: Split, engines: Sequence[Engine], buffer_bytes: int, /) -> None: ...
+    split: Split
+    engines: list[Engine]
+    buffer_bytes: int
+    workspace_bytes: int
+    tensor_cores: bool
+    def same_as(self, other: Plan, /) -> bool: ...
+
+class Candidate:
+    def __init__(
+        self, plan: Plan, seconds: float | None, rejected: str, abandoned: bool, /
+    ) -> None: ...
+    plan: Plan
+    seconds: float | None
+    rejected: str
+    abandoned: bool
+    verified: bool
+
+class Record:
+    def __init__(
+        self, candidates: Sequence[Candidate], scopes: Sequence[str], search_seconds: float, /
+    ) -> None: ...
+    candidates: list[Candidate]
+    scopes: list[str]
+    search_seconds: float
+    def merge(self, loaded: Record, /) -> None: ...
+
+class Policy:
+    def __init__(
+        self,
+        budget_bytes: int | None,
+        mode: int,
+        split: bool,
+        max_search_seconds: float,
+        use_tf32: bool,
+        deterministic: bool,
+        frozen: bool,
+        eager: bool,
+        pinned: Sequence[str],
+        banned: Sequence[str],
+        observer: Observer | None,
+        /,
+    ) -> None: ...
+    detour: bool
+    def pins(self, problem: Problem, engine: Engine, /) -> bool: ...
+    def objection(self, problem: Problem, plan: Plan, budget_bytes: int, /) -> str: ...
+
+class Choice:
+    plan: Plan | None
+    origin: str
+    budget_bytes: int
+    missed: bool
+
+class Snapshot:
+    environment: str
+    problem: Problem
+    record: Record
+    choices: list[tuple[Policy, Choice]]
+
+class Driver:
+    def __init__(self, path: str, /) -> None: ...
+
+class Nvrtc:
+    def __init__(self, path: str, /) -> None: ...
+
+class Cudnn:
+    def __init__(self, path: str, cublas_path: str, /) -> None: ...
+    version: int
+    cuda_version: int
+    cublas_version: int
+
+class Upstream: ...
+
+class Device(Upstream):
+    is_host: bool
+    total_bytes: int
+
+class HostDevice(Device): ...
+
+class CudaDevice(Device):
+    def __init__(self, driver: Driver, cudnn: Cudnn, nvrtc: Nvrtc, ordinal: int, /) -> None: ...
+    name: str
+    architecture: int
+    driver_version: int
+
+class ExternalUpstream(Upstream):
+    def __init__(
+        self,
+        device: Device,
+        allocate: Callable[[int], int],
+        free: Callable[[int], object],
+        empty_cache: Callable[[], object] | None,
+        /,
+    ) -> None: ...
+
+class EngineSource: ...
+class HostEngines(EngineSource): ...
+
+class CudnnEngines(EngineSource):
+    @overload
+    def __init__(self, device: CudaDevice, /) -> None: ...
+    @overload
+    def __init__(self, cudnn: Cudnn, description_json: str, architecture: int, /) -> None: ...
+    def describe_device(self) -> str: ...
+
+class PythonEngines(EngineSource):
+    def __init__(self, source: Any, dlpack_device_type: int, device_id: int, /) -> None: ...
+
+class ArenaStats:
+    held_bytes: int
+    used_bytes: int
+    peak_held_bytes: int
+    upstream_allocations: int
+
+class Workspaces:
+    def __init__(self, device: Device, /) -> None: ...
+    def configure(
+        self, upstream: Upstream | None, limit_bytes: int | None, powers_of_two: bool, /
+    ) -> None: ...
+    def release(self) -> None: ...
+    def stats(self) -> ArenaStats: ...
+
+class Observer:
+    def __init__(self, observer: Any, /) -> None: ...
+
+class Framework:
+    def __init__(
+        self, borrow: Callable[[int], tuple[Any, int]], empty_cache: Callable[[], object], /
+    ) -> None: ...
+
+class Catalog:
+    def __init__(self, sources: Sequence[EngineSource], /) -> None: ...
+    def list(self, problem: Problem, /) -> Sequence[Engine]: ...
+    def plan(self, problem: Problem, policy: Policy, budget_bytes: int, /) -> Snapshot: ...
+    def clear(self) -> None: ...
+
+class Tuner:
+    def __init__(
+        self,
+        workspaces: Workspaces,
+        sources: Sequence[EngineSource],
+        framework: Framework,
+        environment: str,
+        /,
+    ) -> None: ...
+    catalog: Catalog
+    def run(
+        self, problem: Problem, policy: Policy, x: int, w: int, y: int, stream: int, /
+    ) -> int: ...
+
+def compile_kernels(nvrtc_path: str, architecture: int, /) -> bytes: ...
+def snapshots() -> list[Snapshot]: ...
+def load_record(environment: str, problem: Problem, record: Record, /) -> None: ...
+def clear_cache() -> None: ...
+def counters() -> tuple[int, int, int, int]: ...

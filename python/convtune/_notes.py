@@ -1,0 +1,53 @@
+"""What `report()` knows beyond the cache: the layers' names, and what was left to torch."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Any
+
+from convtune import _native
+
+_MOST_ENTRIES, _MOST_NAMES = 8192, 64
+_lock = threading.Lock()
+_names: OrderedDict[Hashable, dict[str, None]] = OrderedDict()
+_fallbacks: OrderedDict[tuple[str, str], None] = OrderedDict()
+
+
+def _touch(entries: OrderedDict[Any, Any], key: Hashable, default: Any) -> Any:
+    value = entries.setdefault(key, default)
+    entries.move_to_end(key)
+    if len(entries) > _MOST_ENTRIES:
+        entries.popitem(last=False)
+    return value
+
+
+def _layer_key(p: _native.Problem) -> Hashable:
+    x, w, _ = p.shapes
+    return hash((*x, *w, *p.stride, *p.pre_padding, *p.dilation, p.groups, p.transposed, p.dtype))
+
+
+def name_layer(problem: _native.Problem, name: str) -> None:
+    with _lock:
+        names = _touch(_names, _layer_key(problem), {})
+        if len(names) < _MOST_NAMES:
+            names[name] = None
+
+
+def names_of(problem: _native.Problem) -> list[str]:
+    with _lock:
+        return list(_names.get(_layer_key(problem), ()))
+
+
+def note_fallback(what: str, why: str) -> None:
+    with _lock:
+        _touch(_fallbacks, (what, why), None)
+
+
+def fallbacks() -> list[tuple[str, str]]:
+    with _lock:
+        return list(_fallbacks)
+
+
+def clear_fallbacks() -> None:
+    with _lock:
+        _fallbacks.clear()

@@ -1,0 +1,83 @@
+"""What happens around a search: saved records, other ranks, the log and the profiler."""
+
+import contextlib
+import functools
+import logging
+import sys
+import warnings
+from collections.abc import Callable
+
+from convtune import _native, _notes
+from convtune._choices import describe
+from convtune._saved import folder, ranks
+from convtune._saved.format import Saved
+from convtune._sizes import seconds_text, size_text
+
+logger = logging.getLogger("convtune")
+_observers: dict[tuple[str, bool], _native.Observer] = {}
+
+
+def _profiled() -> contextlib.AbstractContextManager[object]:
+    torch = sys.modules.get("torch")
+    return torch.profiler.record_function("convtune.search") if torch else contextlib.nullcontext()
+
+
+def _log(snapshot: _native.Snapshot) -> None:
+    policy, native = snapshot.choices[0]
+    choice = describe(snapshot, policy, native)
+    outcome = "no plan works"
+    if choice:
+        outcome = (
+            f"{choice.engine}, {choice.pieces} piece(s), {size_text(choice.workspace_bytes)}, "
+            f"{seconds_text(choice.seconds)}"
+        )
+    names = _notes.names_of(snapshot.problem)
+    logger.info(
+        "searched %s%s within %s in %s: %s",
+        f"{names[0]}, " if names else "",
+        snapshot.problem,
+        size_text(native.budget_bytes),
+        seconds_text(snapshot.record.search_seconds),
+        outcome,
+    )
+
+
+class _Observer:
+    def __init__(self, cache_dir: str, share_across_ranks: bool) -> None:
+        self._cache_dir, self._share = cache_dir, share_across_ranks
+
+    def recall(self, environment: str, problem: _native.Problem) -> _native.Record | None:
+        return folder.recall(self._cache_dir, environment, problem) if self._cache_dir else None
+
+    def around_search(
+        self,
+        environment: str,
+        problem: _native.Problem,
+        scope: str,
+        search: Callable[[], _native.Snapshot],
+    ) -> _native.Record | None:
+        @functools.cache
+        def search_here() -> Saved:
+            with _profiled():
+                snapshot = search()
+            if logger.isEnabledFor(logging.INFO):
+                _log(snapshot)
+            return Saved(environment, problem, snapshot.record)
+
+        theirs = ranks.share(environment, problem, scope, search_here) if self._share else None
+        saved = theirs or search_here()
+        if self._cache_dir:
+            folder.keep(self._cache_dir, saved)
+        return theirs.record if theirs else None
+
+    def warn(self, message: str) -> None:
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def note_miss(self, problem: _native.Problem) -> None:
+        logger.warning("frozen, and no record has %s: it runs untimed", problem)
+
+
+def observer_for(cache_dir: str, share_across_ranks: bool) -> _native.Observer:
+    """The same object for the same options, so that their policies compare equal."""
+    key = (cache_dir, share_across_ranks)
+    return _observers.setdefault(key, _native.Observer(_Observer(*key)))

@@ -1,0 +1,1 @@
+"""Records outside the process: in files, in a shared folder and on other ranks."""

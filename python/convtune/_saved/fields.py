@@ -1,0 +1,118 @@
+"""Reads JSON that people may have edited, with errors that say where it is wrong."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from convtune._errors import FormatError, suggestion
+
+MOST_BYTES = 128 * 2**20
+MOST_DEPTH = 16
+# Sums of several still fit 64 bits.
+_LARGEST_INTEGER = 2**56
+_MOST_CHARACTERS = 4096
+
+
+def _no_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {key!r:.80} appears twice in one object")
+        found[key] = value
+    return found
+
+
+def _too_deep(document: Any) -> bool:
+    level = [document]
+    for _ in range(MOST_DEPTH + 1):
+        level = [node for node in level if isinstance(node, list | dict)]
+        if not level:
+            return False
+        level = [c for node in level for c in (node.values() if isinstance(node, dict) else node)]
+    return True
+
+
+def parse_json(data: bytes) -> "Field":
+    """UTF-8, -16 or -32, with or without a byte-order mark."""
+    if len(data) > MOST_BYTES:
+        raise FormatError(f"it is larger than the limit of {MOST_BYTES >> 20} MiB")
+    if not data.strip():
+        raise FormatError("it is empty")
+    try:
+        document = json.loads(data, object_pairs_hook=_no_duplicates)
+    except RecursionError:
+        document = None
+    except ValueError as error:
+        raise FormatError(f"it is cut short or is not valid JSON ({error})") from None
+    else:
+        if not _too_deep(document):
+            return Field(document, "")
+    raise FormatError(f"it is nested deeper than the limit of {MOST_DEPTH} levels")
+
+
+class Field:
+    """A value, and the path to it."""
+
+    def __init__(self, value: Any, path: str) -> None:
+        self.value, self.path = value, path
+
+    def refuse(self, expected: str) -> NoReturn:
+        raise FormatError(
+            f"{self.path or 'the top level'} must be {expected}, but is {self.value!r:.80}"
+        )
+
+    def members(self, required: Sequence[str] = (), **defaults: Any) -> dict[str, "Field"]:
+        known = (*required, *defaults)
+        for key in self.entries():
+            if key not in known:
+                hint = suggestion(key[:80], known).rstrip(".")
+                raise FormatError(
+                    f"{self.path or 'the top level'} has the unknown key {key!r:.80}. {hint}"
+                )
+        for key in required:
+            if key not in self.value:
+                raise FormatError(f"{self.path or 'the top level'} lacks the key {key!r}")
+        return Field(defaults | self.value, self.path).entries()
+
+    def entries(self) -> dict[str, "Field"]:
+        if not isinstance(self.value, dict):
+            self.refuse("an object")
+        prefix = f"{self.path}." if self.path else ""
+        return {key: Field(value, prefix + key[:80]) for key, value in self.value.items()}
+
+    def items(self, least: int = 0, most: int = 2**20) -> list["Field"]:
+        if not isinstance(self.value, list) or not least <= len(self.value) <= most:
+            self.refuse(f"a list of {least} to {most} items")
+        return [Field(value, f"{self.path}[{i}]") for i, value in enumerate(self.value)]
+
+    def integer(self, least: int = 0) -> int:
+        value = self.value
+        if type(value) is float and value.is_integer():
+            value = int(value)
+        if type(value) is not int or not least <= value <= _LARGEST_INTEGER:
+            self.refuse(f"a whole number from {least} to 2^56")
+        return value
+
+    def integers(self, least: int = 1, most: int = 5) -> list[int]:
+        return [item.integer() for item in self.items(least, most)]
+
+    def seconds(self) -> float:
+        if type(self.value) not in (int, float) or not 0 <= self.value < 1e9:
+            self.refuse("a number of seconds")
+        return float(self.value)
+
+    def flag(self) -> bool:
+        if not isinstance(self.value, bool):
+            self.refuse("true or false")
+        return self.value
+
+    def text(self) -> str:
+        value = self.value
+        if not isinstance(value, str) or len(value) > _MOST_CHARACTERS or not value.isprintable():
+            self.refuse(f"one line of at most {_MOST_CHARACTERS} characters")
+        return value
+
+    def word(self, words: Sequence[str]) -> int:
+        if self.value not in words:
+            self.refuse(f"one of {', '.join(words)}")
+        return words.index(self.value)

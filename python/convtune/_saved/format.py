@@ -1,0 +1,200 @@
+"""The saved form of records. docs/saved-records.md describes it."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from convtune import _native
+from convtune._errors import FormatError, ShapeError
+from convtune._saved.fields import Field, parse_json
+from convtune._vocabulary import CUT_AXES, DIRECTIONS, DTYPES, OPERANDS
+
+NAME, VERSION = "convtune-records", 1
+_GEOMETRY = ("stride", "pre_padding", "post_padding", "dilation")
+
+
+class NewerFormatError(FormatError):
+    """The file may be sound, so it must not be replaced."""
+
+
+class Saved(NamedTuple):
+    # JSON with sorted keys.
+    environment: str
+    problem: _native.Problem
+    record: _native.Record
+
+
+def digest(environment: str, problem: _native.Problem, scope: str = "") -> str:
+    """A name that is the same in every process."""
+    text = json.dumps([environment, _write_problem(problem), scope])
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def combined(records: Iterable[Saved]) -> list[Saved]:
+    """One record a problem. Where two have timed the same plan, the later time stands."""
+    by_problem: dict[str, Saved] = {}
+    for saved in records:
+        empty = saved._replace(record=_native.Record([], [], 0))
+        by_problem.setdefault(digest(*saved[:2]), empty).record.merge(saved.record)
+    return list(by_problem.values())
+
+
+def _write_problem(p: _native.Problem) -> dict[str, Any]:
+    return {
+        "direction": DIRECTIONS[p.direction],
+        "dtype": DTYPES[p.dtype],
+        "x": p.shapes[0],
+        "w": p.shapes[1],
+        **{name: getattr(p, name) for name in _GEOMETRY},
+        "groups": p.groups,
+        "channels_last": p.channels_last,
+        "transposed": p.transposed,
+        "alignments": p.alignments,
+    }
+
+
+def _read_problem(field: Field) -> _native.Problem:
+    names = ("direction", "dtype", "x", "w", *_GEOMETRY, "groups", "channels_last", "transposed")
+    m = field.members((*names, "alignments"))
+    x, w, stride, pre, post, dilation = (m[name].integers() for name in ("x", "w", *_GEOMETRY))
+    try:
+        return _native.Problem(
+            m["direction"].word(DIRECTIONS),
+            m["dtype"].word(DTYPES),
+            x,
+            w,
+            stride,
+            pre,
+            post,
+            dilation,
+            m["groups"].integer(),
+            m["channels_last"].flag(),
+            m["transposed"].flag(),
+            m["alignments"].integers(3, 3),
+        )
+    except ShapeError as error:
+        raise FormatError(f"{field.path} is no convolution: {error}") from None
+
+
+_ENGINE_DEFAULTS = {
+    "scratch_bytes": 0,
+    "own_bytes": 0,
+    "tensor_cores": False,
+    "deterministic": True,
+}
+_PLAN_DEFAULTS: dict[str, Any] = {
+    "seconds": None,
+    "cuts": {},
+    "staged": [],
+    "other_layout": False,
+    "buffer_bytes": 0,
+    "abandoned": False,
+    "rejected": "",
+}
+
+
+def _without_defaults(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: value for key, value in values.items() if key not in defaults or value != defaults[key]
+    }
+
+
+def _write_plan(candidate: _native.Candidate) -> dict[str, Any]:
+    plan, split = candidate.plan, candidate.plan.split
+    engines = [{key: getattr(e, key) for key in ("id", *_ENGINE_DEFAULTS)} for e in plan.engines]
+    values = {
+        "seconds": candidate.seconds,
+        "engines": [_without_defaults(engine, _ENGINE_DEFAULTS) for engine in engines],
+        "cuts": {axis: n for axis, n in zip(CUT_AXES, split.counts, strict=True) if n > 1},
+        "staged": [name for name, staged in zip(OPERANDS, split.staged, strict=True) if staged],
+        "other_layout": split.other_layout,
+        "buffer_bytes": plan.buffer_bytes,
+        "abandoned": candidate.abandoned,
+        # A library's message may be of any length and have any characters.
+        "rejected": "".join(c if c.isprintable() else " " for c in candidate.rejected[:500]),
+    }
+    return _without_defaults(values, _PLAN_DEFAULTS)
+
+
+def _read_engine(field: Field) -> _native.Engine:
+    m = field.members(("id",), **_ENGINE_DEFAULTS)
+    engine = _native.Engine(m["id"].text())
+    engine.scratch_bytes, engine.own_bytes = m["scratch_bytes"].integer(), m["own_bytes"].integer()
+    engine.tensor_cores, engine.deterministic = m["tensor_cores"].flag(), m["deterministic"].flag()
+    return engine
+
+
+def _read_plan(field: Field) -> _native.Candidate:
+    m = field.members(("engines",), **_PLAN_DEFAULTS)
+    cuts = m["cuts"].members(**dict.fromkeys(CUT_AXES, 1))  # type: ignore[arg-type]
+    staged = {item.word(OPERANDS) for item in m["staged"].items(most=3)}
+    split = _native.Split(
+        [cuts[axis].integer(least=1) for axis in CUT_AXES],
+        [operand in staged for operand in range(3)],
+        m["other_layout"].flag(),
+    )
+    engines = [_read_engine(item) for item in m["engines"].items(1, 1024)]
+    return _native.Candidate(
+        _native.Plan(split, engines, m["buffer_bytes"].integer()),
+        None if m["seconds"].value is None else m["seconds"].seconds(),
+        m["rejected"].text(),
+        m["abandoned"].flag(),
+    )
+
+
+def _read_record(field: Field) -> Saved:
+    m = field.members(("environment", "problem", "searched", "plans"), search_seconds=0)
+    environment = {
+        key: item.text() if isinstance(item.value, str) else item.integer()
+        for key, item in m["environment"].entries().items()
+    }
+    record = _native.Record(
+        [_read_plan(item) for item in m["plans"].items(most=4096)],
+        [item.text() for item in m["searched"].items(most=4096)],
+        m["search_seconds"].seconds(),
+    )
+    return Saved(json.dumps(environment, sort_keys=True), _read_problem(m["problem"]), record)
+
+
+def _write_record(saved: Saved) -> str:
+    record = saved.record
+    plans = [
+        json.dumps(_write_plan(c)) for c in record.candidates if c.seconds is not None or c.rejected
+    ]
+    members = {
+        "environment": saved.environment,
+        "problem": json.dumps(_write_problem(saved.problem)),
+        "searched": json.dumps(record.scopes),
+        "search_seconds": json.dumps(record.search_seconds),
+        "plans": _lines("[]", plans, 3),
+    }
+    return _lines("{}", [f'"{key}": {text}' for key, text in members.items()], 2)
+
+
+def _lines(brackets: str, items: list[str], level: int) -> str:
+    """One item a line, where `json.dumps` would give one number a line."""
+    body = ",".join(f"\n{'  ' * (level + 1)}{item}" for item in items)
+    return f"{brackets[0]}{body}\n{'  ' * level}{brackets[1]}"
+
+
+def encode(records: Iterable[Saved]) -> bytes:
+    body = _lines("[]", [_write_record(saved) for saved in records], 1)
+    members = [f'"format": "{NAME}"', f'"version": {VERSION}', f'"records": {body}']
+    return f"{_lines('{}', members, 0)}\n".encode()
+
+
+def decode(data: bytes) -> list[Saved]:
+    """All of the records, or a FormatError that gives the cause."""
+    document = parse_json(data)
+    if not isinstance(document.value, dict) or document.value.get("format") != NAME:
+        raise FormatError(f'it is not a file of convtune records: it has no "format": "{NAME}"')
+    version = Field(document.value.get("version"), "version").integer(least=1)
+    if version > VERSION:
+        raise NewerFormatError(
+            f"it has format version {version}, which is newer than version {VERSION}. Upgrade convtune"
+        )
+    return [
+        _read_record(item)
+        for item in document.members(("format", "version", "records"))["records"].items()
+    ]

@@ -1,0 +1,109 @@
+"""A call's arguments: whether convtune can run them, and torch's answer when it cannot."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from convtune import _notes
+from convtune._errors import like
+from convtune._geometry import Geometry, Sizes, make_geometry, output_shape, per_axis
+from convtune._torch import backends, original
+from convtune._torch.engines.base import TORCH_DTYPES
+
+PLAIN = (F.conv1d, F.conv2d, F.conv3d)
+TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+
+
+class Arguments(NamedTuple):
+    """As the user gave them. A plain convolution has no `output_padding`."""
+
+    rank: int
+    stride: Any
+    padding: Any
+    output_padding: Any
+    dilation: Any
+    groups: Any
+
+
+class Shaped(NamedTuple):
+    geometry: Geometry
+    output: Sizes
+    # Rows of zeros to append to the input, where `output_padding` reaches a whole stride.
+    missing_rows: Sizes
+
+
+def shape_call(input: Tensor, weight: Tensor, bias: Tensor | None, a: Arguments) -> Shaped | None:
+    """None if the call is not valid, or has an empty tensor. The input must be batched."""
+    transposed = a.output_padding is not None
+    if weight.dim() != a.rank + 2 or input.dim() != a.rank + 2:
+        return None
+    g = make_geometry(weight.shape[2:], a.stride, a.padding, a.dilation, a.groups, transposed)
+    extra = per_axis(a.output_padding if transposed else 0, a.rank, 0)
+    if g is None or extra is None:
+        return None
+    missing = []
+    for i in range(a.rank):
+        if extra[i] >= g.stride[i] and extra[i] >= g.dilation[i]:
+            return None
+        missing.append(extra[i] // g.stride[i])
+    output = output_shape(g, input.shape, weight.shape, extra)
+    if output is None or (bias is not None and (bias.dim() != 1 or bias.shape[0] != output[1])):
+        return None
+    return Shaped(g, output, tuple(missing))
+
+
+def obstacle(input: Tensor, weight: Tensor, bias: Tensor | None) -> str:
+    """Why convtune cannot take these tensors, whatever their shapes, or nothing."""
+    if not backends.supports(input.device):
+        return f"the device {input.device.type} is not supported"
+    if input.dtype not in TORCH_DTYPES:
+        return f"the dtype {input.dtype} is not supported"
+    for tensor in (input, weight, bias):
+        if tensor is None:
+            continue
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return "only dense tensors are supported"
+        if tensor.dtype != input.dtype or tensor.device != input.device:
+            return "the tensors differ in dtype or device"
+    return ""
+
+
+def call_torch(input: Any, weight: Any, bias: Any, a: Arguments) -> Tensor:
+    if a.output_padding is None:
+        return PLAIN[a.rank - 1](input, weight, bias, a.stride, a.padding, a.dilation, a.groups)
+    function = TRANSPOSED[a.rank - 1]
+    return function(
+        input, weight, bias, a.stride, a.padding, a.output_padding, a.groups, a.dilation
+    )
+
+
+def _text(tensor: Any) -> str:
+    if not isinstance(tensor, Tensor) or tensor.is_nested:
+        return type(tensor).__name__
+    return f"{list(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')} on {tensor.device}"
+
+
+def leave_to_torch(
+    call: Callable[[], Any], input: Any, weight: Any, why: str, name: str = ""
+) -> Any:
+    """Torch's result, noted for `report()`, or torch's error with the shapes added."""
+    what = f"input {_text(input)}, weight {_text(weight)}"
+    try:
+        with original.bypass:
+            result = call()
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        if type(error).__module__ != "builtins":
+            raise
+        raise like(type(error))(f"{error} ({name + ': ' if name else ''}{what})") from None
+    if not getattr(input, "is_meta", False):
+        if not why:
+            why = (
+                "a tensor is empty"
+                if 0 in (*input.shape, *weight.shape)
+                else "the arguments are unusual"
+            )
+        _notes.note_fallback(name or what, why)
+    return result

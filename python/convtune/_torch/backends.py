@@ -1,0 +1,73 @@
+"""Connects a torch device to a tuner."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from convtune import _devices, _native, _settings
+from convtune._torch.engines import HOST_ENGINES, Engines
+
+DLPACK_CPU, DLPACK_CUDA = 1, 2
+_cudnn_deterministic = torch._C._get_cudnn_deterministic
+_all_deterministic = torch._C._get_deterministic_algorithms
+
+
+class Backend(NamedTuple):
+    host: bool
+    tuner: Callable[[], _native.Tuner]
+    stream: Callable[[], int]
+
+
+def allows_tf32() -> bool:
+    # `cudnn.allow_tf32` raises once the newer setting has been used.
+    return bool(torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32")
+
+
+def resolve(own: str, host: bool, ambient: str | None = None, base: str = "") -> _settings.Resolved:
+    deterministic = _cudnn_deterministic() or _all_deterministic()
+    return _settings.resolve(own, host, host or allows_tf32(), deterministic, ambient, base)
+
+
+def borrower(device: torch.device) -> Callable[[int], tuple[torch.Tensor, int]]:
+    def borrow(size: int) -> tuple[torch.Tensor, int]:
+        buffer = torch.empty(size, dtype=torch.uint8, device=device)
+        return buffer, buffer.data_ptr()
+
+    return borrow
+
+
+def host_environment() -> dict[str, Any]:
+    return {
+        "threads": torch.get_num_threads(),
+        "torch": str(torch.__version__),
+        # Virtual machines give many generations of processor the same name.
+        "instructions": torch.backends.cpu.get_cpu_capability(),
+    }
+
+
+@functools.cache
+def _host_tuner(threads: int) -> _native.Tuner:
+    def make() -> _native.Tuner:
+        framework = _native.Framework(borrower(torch.device("cpu")), lambda: None)
+        engines = _native.PythonEngines(Engines(HOST_ENGINES), DLPACK_CPU, 0)
+        return _devices.host().tuner(framework, engines, **host_environment())
+
+    return _devices.once(("torch", "cpu", threads), make)
+
+
+_HOST = Backend(True, lambda: _host_tuner(torch.get_num_threads()), int)
+
+
+def supports(device: torch.device) -> bool:
+    # ROCm builds call their devices "cuda" too.
+    return device.type == "cpu" or (device.type == "cuda" and torch.version.hip is None)
+
+
+def backend_for(device: torch.device) -> Backend:
+    if device.type == "cpu":
+        return _HOST
+    from convtune._torch import cuda
+
+    return _devices.once(("torch", device), lambda: cuda.open_backend(device))

@@ -1,0 +1,92 @@
+"""Converts a model in place by changing its modules' classes, which keeps all else about them."""
+
+import functools
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.nn.modules.conv import _ConvNd
+from torch.nn.utils import parametrize
+
+from convtune import _notes
+from convtune._errors import OptionError
+from convtune._options import as_options, merged
+from convtune._torch.modules import TUNED, Tuned, TunedPlain, TunedTransposed
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_PLAIN = {tuned: plain for plain, tuned in TUNED.items()}
+_ADVICE = "convert() left it alone, and enable() reaches it"
+
+
+def _new_tuned(plain: type) -> object:
+    return object.__new__(_tuned_class(plain))
+
+
+@functools.cache
+def _tuned_class(plain: type) -> type:
+    if plain in TUNED:
+        return TUNED[plain]
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        # Pickle cannot find this class by name.
+        return _new_tuned, (plain,), self.__getstate__()
+
+    members = {"__reduce_ex__": reduce, "__module__": __name__}
+    if becomes := getattr(plain, "cls_to_become", None):
+        members["cls_to_become"] = _tuned_class(becomes)
+    transposed = issubclass(plain, nn.modules.conv._ConvTransposeNd)
+    tuned = type(plain.__name__, (TunedTransposed if transposed else TunedPlain, plain), members)
+    _PLAIN[tuned] = plain
+    return tuned
+
+
+def _set_class(module: nn.Module, cls: type) -> None:
+    if parametrize.is_parametrized(module):
+        # That class holds the parametrizations, and copies of the module share it.
+        cls = type(type(module).__name__, (cls,), dict(vars(type(module))))
+    module.__class__ = cls
+
+
+def _why_not(module: nn.Module, cls: type) -> str:
+    stock = next((each for each in TUNED if issubclass(cls, each)), None)
+    if stock is None:
+        return "it is not one of torch's six convolutions"
+    for method in ("forward", "_conv_forward"):
+        if method in vars(module) or getattr(cls, method) is not getattr(stock, method):
+            return f"it has its own {method}"
+    return ""
+
+
+def _modules(model: object, function: str) -> list[tuple[str, nn.Module]]:
+    if not isinstance(model, nn.Module):
+        raise OptionError(f"{function}() takes a torch.nn.Module, but got {type(model).__name__}.")
+    return [(name or type(model).__name__, module) for name, module in model.named_modules()]
+
+
+def convert(model: _Model, **options: Any) -> _Model:
+    """Run the model's convolution modules through convtune. Changes it in place, and returns it."""
+    own = as_options(options)
+    for name, module in _modules(model, "convert"):
+        cls = parametrize.type_before_parametrizations(module)
+        if "Conv" in getattr(module, "original_name", "") and not any(module.children()):
+            _notes.note_fallback(name, f"it is TorchScript: {_ADVICE}")
+        if not isinstance(module, _ConvNd):
+            continue
+        if not isinstance(module, Tuned):
+            if why := _why_not(module, cls):
+                _notes.note_fallback(f"{name} ({cls.__name__})", f"{why}: {_ADVICE}")
+                continue
+            _set_class(module, _tuned_class(cls))
+        assert isinstance(module, Tuned)
+        module.options = merged(module.options, own)
+        module._convtune_name = name
+    return model
+
+
+def revert(model: _Model) -> _Model:
+    """Turn convtune's modules back into torch's. Changes the model in place, and returns it."""
+    for _, module in _modules(model, "revert"):
+        if plain := _PLAIN.get(parametrize.type_before_parametrizations(module)):
+            _set_class(module, plain)
+            vars(module).pop("_convtune_options", None)
+            vars(module).pop("_convtune_name", None)
+    return model

@@ -1,0 +1,32 @@
+"""All that touches `torch.cuda`. Nothing but a GPU can run it, so it stays small."""
+
+import functools
+
+import torch
+
+from convtune import _devices, _native
+from convtune._torch.backends import DLPACK_CUDA, Backend, borrower
+from convtune._torch.engines import Engines
+from convtune._torch.engines.depthwise import Depthwise
+
+
+def open_backend(device: torch.device) -> Backend:
+    # Loads torch's cuDNN, so that ours is the same one.
+    torch.backends.cudnn.version()
+    framework = _native.Framework(borrower(device), torch.cuda.empty_cache)
+    engines = _native.PythonEngines(Engines([Depthwise(device)]), DLPACK_CUDA, device.index)
+    tuner = _devices.gpu(device.index).tuner(framework, engines)
+    stream = functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
+    return Backend(False, lambda: tuner, stream)
+
+
+def is_available() -> bool:
+    return torch.version.hip is None and torch.cuda.is_available()
+
+
+def synchronize() -> None:
+    torch.cuda.synchronize()
+
+
+def peak_reserved_bytes() -> int:
+    return torch.cuda.max_memory_reserved()

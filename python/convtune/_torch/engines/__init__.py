@@ -1,0 +1,38 @@
+"""Engines written over torch's operations."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from convtune import _native
+from convtune._torch.engines.base import Engine, Piece
+from convtune._torch.engines.fft import Fft
+from convtune._torch.engines.matmul import Matmul
+from convtune._torch.engines.torch_kernel import TorchKernel
+
+HOST_ENGINES = (TorchKernel(), Matmul(), Fft())
+
+
+class Engines:
+    """The engine source that the extension calls."""
+
+    def __init__(self, engines: Sequence[Engine]) -> None:
+        self._engines = {engine.name: engine for engine in engines}
+
+    def offers(self, problem: _native.Problem) -> list[_native.Engine]:
+        piece = Piece(problem)
+        return [offer for engine in self._engines.values() if (offer := engine.offer(piece))]
+
+    def build(
+        self, problem: _native.Problem, name: str
+    ) -> tuple[_native.Engine, Callable[..., None]] | None:
+        piece, engine = Piece(problem), self._engines.get(name)
+        if engine is None or (offer := engine.offer(piece)) is None:
+            return None
+
+        def run(*capsules: Any) -> None:
+            with torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
+                engine.run(piece, *map(torch._C._from_dlpack, capsules))
+
+        return offer, run

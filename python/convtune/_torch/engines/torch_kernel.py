@@ -1,0 +1,81 @@
+"""Torch's own CPU convolution."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from convtune import _native
+from convtune._torch import original
+from convtune._torch.engines.base import Piece, make_offer
+from convtune._vocabulary import BACKWARD_FILTER, FORWARD, RESULT, W, X, Y
+
+_CPU = torch.device("cpu")
+
+
+def _blocked(channels: int) -> int:
+    return -(-channels // 16) * 16
+
+
+def _has_direct_kernel(p: Piece) -> bool:
+    """Whether oneDNN surely has a kernel that needs no unfolded copy of the input."""
+    g = p.geometry
+    depthwise = (
+        p.w[1] == 1 and p.w[0] == g.groups and len(p.x) == 4 and p.direction != BACKWARD_FILTER
+    )
+    return (
+        p.dtype == torch.float32
+        and (g.groups == 1 or depthwise or (p.w[1] % 16 == 0 and p.w[0] % (16 * g.groups) == 0))
+        and all(d == 1 for d in g.dilation)
+        and all(
+            max(pre, post) <= k // 2 and k <= min(size, 7) and s <= max(k, 2)
+            for pre, post, k, s, size in zip(g[1], g[2], p.w[2:], g.stride, p.x[2:], strict=True)
+        )
+        and (p.x[1] % 8 == 0 or p.direction == FORWARD)
+    )
+
+
+def _bound_bytes(p: Piece) -> int:
+    g, threads, batch = p.geometry, torch.get_num_threads(), p.x[0]
+    uneven = g.pre_padding != g.post_padding
+    image = math.prod(p.padded if uneven else p.x[2:])
+    x, w, y = batch * p.x[1] * image, p.elements[W], p.elements[Y]
+    # Copies of strided operands, a padded input, and the result.
+    elements = (
+        x * (uneven + (not p.packed[X])) + y * (not p.packed[Y]) + (x, w, y)[RESULT[p.direction]]
+    )
+    unfolded = p.w[1] * p.taps * p.positions
+    widest = g._replace(pre_padding=tuple(map(max, g[1], g[2])))
+    backend = original.backend_of(p.stand_in(X, _CPU), p.stand_in(W, _CPU), widest)
+    if backend != torch._C._ConvBackend.Mkldnn:
+        # Torch unfolds the whole batch, and runs groups one by one on copies.
+        grouped = (x + w + y) * 2 * (g.groups > 1)
+        layout = (x + w + y) * p.channels_last
+        return (elements + grouped + layout + batch * unfolded + w) * p.element_bytes + 2**12
+    # oneDNN copies every operand to a layout with blocks of channels, and sums in float32.
+    blocked_w = (
+        _blocked(g.groups) * p.taps
+        if p.w[:2] == [g.groups, 1]
+        else (g.groups * _blocked(p.w[0] // g.groups) * _blocked(p.w[1]) * p.taps)
+    )
+    inputs = p.x[1] if p.x[1] < 4 and p.direction == FORWARD else _blocked(p.x[1])
+    blocked = batch * (inputs * image + _blocked(p.y[1]) * p.positions) + blocked_w
+    scratch = (threads + 1) * blocked_w * (p.direction == BACKWARD_FILTER)
+    if any(s > 1 for s in g.stride):
+        scratch += threads * _blocked(p.x[1]) * p.positions
+    if not _has_direct_kernel(p):
+        scratch += threads * (unfolded + (x + y) // batch)
+    return elements * p.element_bytes + (blocked + scratch) * 4 + threads * 2**14
+
+
+class TorchKernel:
+    name = "torch"
+
+    def offer(self, piece: Piece) -> _native.Engine | None:
+        # Some of torch's kernels index with 32 bits, and none is asked about absurd sizes.
+        if max(*piece.padded, *piece.geometry.stride, *piece.geometry.dilation) >= 2**31:
+            return None
+        return make_offer(self.name, 20, _bound_bytes(piece), framework=True, fallback=True)
+
+    def run(self, piece: Piece, x: Tensor, w: Tensor, y: Tensor) -> None:
+        piece.deliver(original.compute(piece.direction, x, w, y, piece.geometry), x, w, y)

@@ -1,0 +1,132 @@
+"""One convolution at one size, prepared so that a call has little left to do."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from convtune import _native, _notes
+from convtune._geometry import Geometry, make_problem
+from convtune._torch import backends, original
+from convtune._torch.engines.base import TORCH_DTYPES
+from convtune._vocabulary import BACKWARD_DATA, BACKWARD_FILTER, FORWARD, INPUTS, RESULT, W, X, Y
+
+
+class Layer:
+    """x, w and y are named as in an ordinary convolution. A transposed layer maps y to x."""
+
+    def __init__(
+        self,
+        x_shape: Sequence[int],
+        w_shape: Sequence[int],
+        geometry: Geometry,
+        dtype: torch.dtype,
+        device: torch.device,
+        channels_last: bool,
+        name: str = "",
+    ) -> None:
+        code = TORCH_DTYPES.index(dtype)
+        self.problems = [
+            make_problem(direction, code, x_shape, w_shape, geometry, channels_last)
+            for direction in (FORWARD, BACKWARD_DATA, BACKWARD_FILTER)
+        ]
+        self.shapes = [tuple(shape) for shape in self.problems[0].shapes]
+        self.strides = [tuple(strides) for strides in self.problems[0].strides]
+        self.geometry, self.channels_last = geometry, channels_last
+        self.host, self._tuner, self._stream = backends.backend_for(device)
+        self._dtype, self._device = dtype, device
+        self.input = Y if geometry.transposed else X
+        self.bias_shape = (-1, *(1,) * len(geometry.stride))
+        self.bias_axes = (0, *range(2, len(x_shape)))
+        if name:
+            _notes.name_layer(self.problems[0], name)
+
+    def suits(self, input: Tensor, weight: Tensor) -> bool:
+        """Whether the tensors are still what the layer was made for."""
+        return (
+            input.shape == self.shapes[self.input]
+            and weight.shape == self.shapes[W]
+            and input.dtype is weight.dtype is self._dtype
+            and input.device == weight.device == self._device
+        )
+
+    def suits_gradient(self, grad: Tensor) -> bool:
+        shape = self.shapes[X if self.input == Y else Y]
+        return grad.shape == shape and grad.dtype is self._dtype and grad.device == self._device
+
+    def dense(self, operand: int, tensor: Tensor) -> Tensor:
+        """The tensor itself, unless its elements are not where the problem says."""
+        wanted, strides = self.strides[operand], tensor.stride()
+        if not tensor.is_neg() and (
+            strides == wanted
+            or all(a == b or n == 1 for a, b, n in zip(strides, wanted, tensor.shape, strict=True))
+        ):
+            return tensor
+        return tensor.new_empty_strided(self.shapes[operand], wanted).copy_(tensor)
+
+    def compute(
+        self,
+        direction: int,
+        a: Tensor,
+        b: Tensor,
+        policy: _native.Policy,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        """`a` and `b` are the direction's two inputs, dense, in the order x, w, y."""
+        result = RESULT[direction]
+        out = a.new_empty_strided(self.shapes[result], self.strides[result])
+        x, w, y = (a, b, out) if result == Y else (out, a, b) if result == X else (a, out, b)
+        if self._tuner().run(
+            self.problems[direction],
+            policy,
+            x.data_ptr(),
+            w.data_ptr(),
+            y.data_ptr(),
+            self._stream(),
+        ):
+            fused = bias if direction == FORWARD else None
+            theirs = original.compute(direction, x, w, y, self.geometry, fused)
+            # A view could not be changed in place by the next layer.
+            fits = theirs.stride() == self.strides[result] and not theirs._is_view()
+            out = theirs if fits else out.copy_(theirs)
+            if fused is not None:
+                return out
+        return out if bias is None else out.add_(bias.view(self.bias_shape))
+
+    def compute_from(self, direction: int, a: Tensor, b: Tensor, policy: _native.Policy) -> Tensor:
+        """As `compute`, for inputs with any strides."""
+        first, second = INPUTS[direction]
+        return self.compute(direction, self.dense(first, a), self.dense(second, b), policy)
+
+    def apply(
+        self, input: Tensor, weight: Tensor, bias: Tensor | None, policy: _native.Policy
+    ) -> Tensor:
+        input, weight = self.dense(self.input, input), self.dense(W, weight)
+        if self.input == X:
+            return self.compute(FORWARD, input, weight, policy, bias)
+        return self.compute(BACKWARD_DATA, weight, input, policy, bias)
+
+    def gradients(
+        self,
+        grad: Tensor,
+        input: Tensor,
+        weight: Tensor,
+        wanted: Sequence[bool],
+        policy: _native.Policy,
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """Of the input, the weight and the bias, where wanted."""
+        transposed = self.input == Y
+        d_input = d_weight = None
+        d_bias = grad.sum(self.bias_axes) if wanted[2] else None
+        if wanted[0] or wanted[1]:
+            grad = self.dense(X if transposed else Y, grad)
+        # The weight's goes first, so that any copy of the input is gone before its gradient comes.
+        if wanted[1]:
+            pair = (self.dense(self.input, input), grad)
+            d_weight = self.compute(BACKWARD_FILTER, *(pair[::-1] if transposed else pair), policy)
+            del pair
+        if wanted[0] and transposed:
+            d_input = self.compute(FORWARD, grad, self.dense(W, weight), policy)
+        elif wanted[0]:
+            d_input = self.compute(BACKWARD_DATA, self.dense(W, weight), grad, policy)
+        return d_input, d_weight, d_bias
