@@ -30,3 +30,31 @@ def synchronize() -> None:
 
 def peak_reserved_bytes() -> int:
     return torch.cuda.max_memory_reserved()
+
+
+def device_count() -> int:
+    return torch.cuda.device_count() if is_available() else 0
+
+
+def select(ordinal: int) -> None:
+    torch.cuda.set_device(ordinal)
+
+
+def device_name() -> str:
+    return torch.cuda.get_device_name()
+
+
+def free_bytes() -> int:
+    return torch.cuda.mem_get_info()[0]
+
+
+def mark() -> torch.cuda.Event:
+    """A point in the current stream's work."""
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
+
+
+def seconds_between(start: torch.cuda.Event, end: torch.cuda.Event) -> float:
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3

@@ -1,0 +1,1 @@
+"""Measures models and layers beside torch, for the command line and the scripts in bench/."""

@@ -1,0 +1,59 @@
+"""Plots of time against workspace."""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from convtune._sizes import seconds_text, size_text
+
+
+class Point(NamedTuple):
+    series: str
+    label: str
+    workspace_bytes: int
+    seconds: float
+    ringed: bool
+
+
+def time_against_workspace(
+    points: Sequence[Point], title: str, time_name: str, ring_name: str, path: Path
+) -> None:
+    from matplotlib import ticker
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    axes = figure.subplots()
+    markers = itertools.cycle("sD^ovP")
+    for number, series in enumerate(dict.fromkeys(point.series for point in points)):
+        own = [point for point in points if point.series == series]
+        sizes, times = [p.workspace_bytes for p in own], [p.seconds for p in own]
+        colour = axes.plot(sizes, times, next(markers), label=series)[0].get_color()
+        for point in own:
+            # Neighbouring series often land together, so their labels go to opposite sides.
+            offset = (8, 5) if number % 2 else (8, -11)
+            at = (point.workspace_bytes, point.seconds)
+            axes.annotate(point.label, at, offset, textcoords="offset points", color=colour, size=8)
+    for point in (point for point in points if point.ringed):
+        at = (point.workspace_bytes, point.seconds)
+        axes.plot(*at, "ko", markersize=14, fillstyle="none", label=ring_name)
+
+    sizes = [point.workspace_bytes for point in points] or [0]
+    # Logarithmic, with a place for plans that need no workspace.
+    smallest = 1 << (min(filter(None, sizes), default=1024).bit_length() - 1)
+    axes.set_xscale("symlog", base=2, linthresh=smallest, linscale=0.5)
+    axes.set_xlim(smallest * (0.9 if min(sizes) else -0.3), max(*sizes, smallest) * 2)
+    axes.xaxis.set_major_formatter(lambda size, _: size_text(round(size)))
+    times = [point.seconds for point in points] or [1]
+    if max(times) > 10 * min(times):
+        axes.set_yscale("log")
+        axes.yaxis.set_minor_formatter(ticker.NullFormatter())
+    else:
+        axes.set_ylim(0, max(times) * 1.15)
+    axes.yaxis.set_major_formatter(lambda seconds, _: seconds_text(seconds) if seconds else "0")
+    axes.set(xlabel="peak workspace", ylabel=time_name)
+    axes.set_title(title, size=10)
+    axes.grid(alpha=0.3)
+    if points:
+        axes.legend()
+    figure.savefig(path, dpi=120)

@@ -1,0 +1,67 @@
+"""The ways to run a model that the benchmark compares."""
+
+import dataclasses
+import os
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from convtune._sizes import size_text
+
+KINDS = ("torch", "benchmark", "wscap", "split", "unsplit")
+_CUDNN_CAP = "CUDNN_CONV_WSCAP_DBG"
+
+
+def cap_text(cap_bytes: int | None) -> str:
+    return "max" if cap_bytes is None else size_text(cap_bytes)
+
+
+def cap_options(cap_bytes: int | None) -> dict[str, Any]:
+    if cap_bytes is None:
+        return {"cudnn_conv_use_max_workspace": True}
+    return {"max_workspace": cap_bytes}
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    kind: str
+    cap_bytes: int | None = None
+
+    @property
+    def tuned(self) -> bool:
+        return self.kind in ("split", "unsplit")
+
+    @property
+    def label(self) -> str:
+        cap = cap_text(self.cap_bytes)
+        return {
+            "torch": "torch",
+            "benchmark": "torch benchmark",
+            "wscap": f"torch benchmark, {cap}",
+            "split": f"convtune {cap}",
+            "unsplit": f"convtune {cap}, unsplit",
+        }[self.kind]
+
+    def environment(self) -> dict[str, str]:
+        variables = {name: value for name, value in os.environ.items() if name != _CUDNN_CAP}
+        if self.kind == "wscap" and self.cap_bytes is not None:
+            variables[_CUDNN_CAP] = str(self.cap_bytes >> 20)
+        return variables
+
+
+def rows_for(caps: Sequence[int | None], kinds: Collection[str], device: str) -> list[Row]:
+    """Torch's default comes first, and always, since the others are measured against it."""
+    rows = []
+    if device == "cuda":
+        rows += [Row("benchmark"), *(Row("wscap", cap) for cap in caps if cap is not None)]
+    rows += [Row(kind, cap) for cap in caps for kind in ("split", "unsplit")]
+    return [Row("torch"), *(row for row in rows if row.kind in kinds)]
+
+
+@dataclasses.dataclass
+class Result:
+    row: Row
+    status: str = "ok"
+    note: str = ""
+    step_seconds: list[float] = dataclasses.field(default_factory=list)
+    convolution_seconds: list[float] = dataclasses.field(default_factory=list)
+    figures: dict[str, Any] = dataclasses.field(default_factory=dict)

@@ -1,0 +1,84 @@
+"""One row of the benchmark, in its own process."""
+
+import contextlib
+import importlib
+from typing import Any
+
+import torch
+
+import convtune
+from convtune import _notes, _settings
+from convtune._bench import measure
+from convtune._bench.check import check
+from convtune._bench.child import FAILED, status_of
+from convtune._bench.models import Step, Workload, convolutions
+from convtune._bench.rows import Row, cap_options
+from convtune._errors import OptionError
+from convtune._report import shape_text
+
+
+class Worker:
+    step: Step
+
+    def __init__(self, row: dict[str, Any], workload: dict[str, Any], device: str) -> None:
+        self.row, self.workload, self.device = Row(**row), Workload(**workload), device
+        # Slow imports happen now, while nothing is being timed.
+        importlib.import_module("convtune._torch.convert")
+        if ":" not in self.workload.model:
+            with contextlib.suppress(ImportError):
+                importlib.import_module("torchvision")
+        self.idle_bytes = measure.resident_bytes() if device == "cpu" else 0
+        torch.backends.cudnn.benchmark = self.row.kind in ("benchmark", "wscap")
+        self.contexts = contextlib.ExitStack()
+        self.contexts.enter_context(_settings.searching_every_size())
+
+    def _peak_memory_bytes(self) -> int:
+        return measure.peak_memory_bytes(self.device) - self.idle_bytes
+
+    def first_step(self) -> dict[str, Any]:
+        model = self.workload.build(self.device)
+        if not convolutions(model):
+            raise OptionError(f"{self.workload.model} has no convolution module to convert.")
+        if self.row.tuned:
+            convtune.convert(
+                model, split=self.row.kind == "split", **cap_options(self.row.cap_bytes)
+            )
+        shape = self.workload.input_shape(model)
+        try:
+            self.step = Step(model, self.workload.input(model, self.device))
+            seconds = self.timed_step()
+        except Exception as error:
+            if self.row.kind != "torch" or status_of(error) != FAILED:
+                raise
+            raise OptionError(
+                f"{self.workload.model} does not run on an input of {shape_text(shape)}: "
+                f"{str(error).rstrip('.')}. Give another --size or --shape."
+            ) from error
+        # The second step still grows allocators.
+        self.step()
+        return {
+            "input_shape": shape,
+            "first_step_seconds": seconds,
+            "peak_memory_bytes": self._peak_memory_bytes(),
+        }
+
+    def timed_step(self) -> float:
+        return measure.timed(self.step, self.device)
+
+    def timed_convolutions(self) -> float:
+        return measure.convolution_seconds(self.step.model, self.step, self.device)
+
+    def finish(self) -> dict[str, Any]:
+        """The check comes last, since its own memory and plans would spoil the other figures."""
+        figures: dict[str, Any] = {"peak_memory_bytes": self._peak_memory_bytes()}
+        if self.row.tuned:
+            stats = convtune.stats()
+            figures |= {
+                "workspace_bytes": measure.chosen_workspace_bytes(),
+                "search_workspace_bytes": stats.peak_workspace_bytes,
+                "searches": stats.searches,
+                "left_to_torch": [f"{what}: {why}" for what, why in _notes.fallbacks()],
+            }
+        else:
+            figures["workspace_bytes"] = measure.torch_scratch_bytes(self.step, self.device)
+        return figures | {"worst_error": check(self.step.model, self.step)}

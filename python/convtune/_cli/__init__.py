@@ -1,0 +1,26 @@
+"""The `convtune` command. Commands import torch only when they run, so that help is quick."""
+
+import argparse
+from collections.abc import Sequence
+
+import convtune
+from convtune._cli import bench
+from convtune._cli.running import Parser, run
+
+_COMMANDS = (bench,)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = Parser(prog="convtune", description=convtune.__doc__)
+    parser.add_argument("--version", action="version", version=f"convtune {convtune.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in _COMMANDS:
+        name, about = module.__name__.rpartition(".")[2], module.__doc__
+        command = commands.add_parser(name, help=about, description=about)
+        module.add_arguments(command)
+        command.set_defaults(command=module.run)
+
+    def dispatch(args: argparse.Namespace) -> int | None:
+        return args.command(args)
+
+    return run(parser, dispatch, arguments)

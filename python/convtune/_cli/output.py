@@ -1,0 +1,49 @@
+"""Results go to standard output, and progress to standard error."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from convtune._errors import like
+
+
+def write_json(data: object, path: Path) -> None:
+    try:
+        path.write_text(json.dumps(data, indent=1) + "\n")
+    except OSError as error:
+        raise like(OSError)(f"Cannot write {path}: {error.strerror}. Name another file.") from None
+
+
+def show(text: str, data: object, json_path: Path | None) -> None:
+    if json_path == Path("-"):
+        return print(json.dumps(data, indent=1))
+    print(text)
+    if json_path:
+        write_json(data, json_path)
+
+
+@contextlib.contextmanager
+def progress(total: int, shown: bool = True) -> Iterator[Callable[[str], None]]:
+    """Gives a function to call before each piece of work.
+
+    It draws only then, since a thread that kept it moving would disturb what is being timed.
+    """
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeElapsedColumn(),
+        bars.TextColumn("{task.description}", markup=False),
+    )
+    console = Console(file=sys.stderr)
+    bar = bars.Progress(
+        *columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False
+    )
+    task = bar.add_task("starting", total=total)
+    done = iter(range(sys.maxsize))
+    with bar if shown and console.is_terminal else contextlib.nullcontext():
+        yield lambda doing: bar.update(task, completed=next(done), description=doing, refresh=True)

@@ -1,0 +1,71 @@
+"""Runs a command so that whatever goes wrong takes one line to say."""
+
+import argparse
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from convtune._errors import Error, suggestion
+
+_EXTRA = ("torch", "torchvision", "matplotlib")
+
+
+class _UsageError(Error):
+    pass
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise _UsageError(f"{message.rstrip('.')}. See `{self.prog} --help`.".replace("?.", "?"))
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:  # type: ignore[override]
+        """Refuses what is unknown here, where the command's own options can be suggested."""
+        namespace, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            hint = suggestion(unknown[0].partition("=")[0], self._option_string_actions)
+            self.error(f"Unknown argument {unknown[0]!r}. {hint * hint.startswith('Did')}".strip())
+        return namespace, unknown
+
+
+def _say(prefix: str, message: object) -> None:
+    print(f"{prefix}: {' '.join(str(message).split())}", file=sys.stderr)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, Error):
+        return str(error)
+    if isinstance(error, ImportError) and (name := str(error.name).partition(".")[0]) in _EXTRA:
+        return f"This needs {name}. Run `pip install 'convtune[bench]'`."
+    return f"{type(error).__name__}: {error} (`python -X dev -m convtune` shows where)."
+
+
+def run(
+    parser: Parser,
+    command: Callable[[argparse.Namespace], int | None],
+    arguments: Sequence[str] | None = None,
+) -> int:
+    """The exit status: 2 for bad usage, 1 for any other failure and 130 for Ctrl-C."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+            status = command(parser.parse_args(arguments))
+        sys.stdout.flush()
+        return status or 0
+    except KeyboardInterrupt:
+        _say(parser.prog, "interrupted")
+        return 130
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would complain again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        if sys.flags.dev_mode:
+            traceback.print_exc()
+        _say(parser.prog, _explain(error))
+        return 2 if isinstance(error, _UsageError) else 1
