@@ -85,6 +85,7 @@ Planner::Planner(Catalog& catalog, const Problem& problem, const Policy& policy,
   }
   // cuDNN may take the pieces of a problem that it refuses whole.
   if (!cudnn_planned) then([this] { plan_cudnn(); });
+  if (!host) then([this] { plan_outranked_tensor_cores(); });
   if (host) then([this] { plan_for_host_caches(); });
   then([this] { plan_other_layout(); });
   then([this] {
@@ -208,6 +209,17 @@ void Planner::plan_cudnn() {
     if (first) plan_variants(*first, any_that_fits);
     if (offered_.empty()) offer(split_for(from_cudnn(false, false, 1e30), nullptr, budget_));
   });
+}
+
+// cuDNN sometimes ranks another engine above the tensor cores. Timing gets the last word.
+void Planner::plan_outranked_tensor_cores() {
+  if (std::ranges::any_of(offered_, &Plan::tensor_cores) ||
+      std::ranges::none_of(allowed_, &Engine::tensor_cores)) {
+    return;
+  }
+  const Goal goal = from_cudnn(true, false, kWorthTensorCores);
+  plan_wholes(goal.wants, 1);
+  if (std::ranges::none_of(offered_, &Plan::tensor_cores)) offer(split_for(goal, nullptr, budget_));
 }
 
 void Planner::plan_variants(const Plan& plan, const Goal& goal) {

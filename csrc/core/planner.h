@@ -32,6 +32,7 @@ class Planner {
   void plan_named(const Engine& engine);
   void plan_variants(const Plan& plan, const Goal& goal);
   void plan_wholes(const std::function<bool(const Engine&)>& wants, size_t most);
+  void plan_outranked_tensor_cores();
   void plan_other_layout();
   void plan_for_host_caches();
   bool tensor_cores_within_reach();

@@ -103,6 +103,10 @@ Snapshot plan_untimed(Catalog& catalog, const Problem& problem,
     if (auto runnable =
             build(catalog, problem, *policy, budget, record.candidates[record.add(*plan)])) {
       snapshot.choices.emplace_back(policy, Choice{runnable, budget});
+      // Shows the tensor-core plan that a search would race against this one.
+      for (std::optional<Plan> other = plan; other && !other->tensor_cores();) {
+        if ((other = planner.next())) record.add(*other);
+      }
       return snapshot;
     }
   }

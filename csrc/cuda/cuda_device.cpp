@@ -150,8 +150,8 @@ Index CudaDevice::free_bytes() {
 }
 
 bool CudaDevice::is_capturing(Stream stream) {
-  // The legacy default stream cannot be captured.
-  if (stream == 0) return false;
+  // The legacy default stream, which is 0 or 1, cannot be captured.
+  if (stream <= 1) return false;
   int status = 0;
   driver_.check(driver_.cuStreamIsCapturing(handle_of(stream), &status), "querying the stream");
   return status != CU_STREAM_CAPTURE_STATUS_NONE;

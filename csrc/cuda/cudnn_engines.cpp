@@ -89,6 +89,11 @@ CudnnEngines::CudnnEngines(const Cudnn& cudnn, const std::string& description_js
                      .finalize("reading the GPU's description");
 }
 
+std::optional<Device::Entered> CudnnEngines::enter() const {
+  if (!device_) return std::nullopt;
+  return std::optional<Device::Entered>(std::in_place, *device_);
+}
+
 CudaDevice::Handle CudnnEngines::lock_handle() const {
   if (device_) return device_->lock_handle();
   return {std::unique_lock(description_mutex_), nullptr};
@@ -118,6 +123,7 @@ Engine CudnnEngines::read_engine(const Problem& problem, const Descriptor& confi
 }
 
 std::vector<Engine> CudnnEngines::list(const Problem& problem) {
+  const auto entered = enter();
   const CudaDevice::Handle handle = lock_handle();
   std::vector<Engine> engines;
   std::optional<Descriptor> graph;
@@ -153,6 +159,7 @@ std::vector<Engine> CudnnEngines::list(const Problem& problem) {
 std::shared_ptr<const Kernel> CudnnEngines::build(const Problem& problem, const std::string& id) {
   if (!id.starts_with("cudnn:")) return nullptr;
   const EngineId parsed = EngineId::parse(id);
+  const auto entered = enter();
   const CudaDevice::Handle handle = lock_handle();
 
   Descriptor descriptor(cudnn_, CUDNN_BACKEND_ENGINE_DESCRIPTOR);
@@ -187,7 +194,7 @@ std::shared_ptr<const Kernel> CudnnEngines::build(const Problem& problem, const 
 }
 
 std::string CudnnEngines::describe_device() {
-  const Device::Entered entered(*device_);
+  const auto entered = enter();
   const CudaDevice::Handle handle = lock_handle();
   Descriptor properties(cudnn_, CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR);
   properties.set(CUDNN_ATTR_DEVICEPROP_HANDLE, CUDNN_TYPE_HANDLE, handle.pointer)

@@ -23,6 +23,7 @@ class CudnnEngines : public EngineSource, public std::enable_shared_from_this<Cu
  private:
   class Plan;
 
+  std::optional<Device::Entered> enter() const;
   CudaDevice::Handle lock_handle() const;
   // `config` must be finalized.
   Engine read_engine(const Problem& problem, const Descriptor& config) const;

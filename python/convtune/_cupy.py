@@ -1,0 +1,145 @@
+"""Connects CuPy's arrays, streams and memory pool to a tuner."""
+
+import functools
+import operator
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from convtune import _devices, _native, _settings
+from convtune._errors import LibraryError, RunError, ShapeError, like
+from convtune._geometry import make_geometry, make_problem, output_shape
+from convtune._options import OptionsLike, text_of
+from convtune._vocabulary import DTYPES, FORWARD, RESULT, W, X, Y
+
+# By device and stream. Unlike torch's, CuPy's pool would hand out memory that a graph still uses.
+_kept_for_graphs: dict[tuple[int, int], list[Any]] = {}
+
+
+def _import_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise LibraryError(
+            f"convtune.cupy needs CuPy ({error}). Install convtune with its cu12 or cu13 extra."
+        ) from None
+    return cupy
+
+
+def _borrow(size: int) -> tuple[Any, int]:
+    cupy = _import_cupy()
+    stream = cupy.cuda.get_current_stream()
+    if stream.ptr and stream.is_capturing():
+        kept = _kept_for_graphs.setdefault((cupy.cuda.Device().id, stream.ptr), [])
+        if not kept or kept[-1].size < size:
+            kept.append(cupy.empty(size, "uint8"))
+        buffer = kept[-1]
+    else:
+        buffer = cupy.empty(size, "uint8")
+    return buffer, buffer.data.ptr
+
+
+def _empty_pool() -> None:
+    _import_cupy().get_default_memory_pool().free_all_blocks()
+
+
+def _tuner(ordinal: int) -> _native.Tuner:
+    return _devices.once(
+        ("cupy", ordinal),
+        lambda: _devices.gpu(ordinal).tuner(_native.Framework(_borrow, _empty_pool)),
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _policy(options: _settings.Resolved) -> _native.Policy:
+    # Records are shared with torch, and may name its kernel.
+    banned = ",".join([*(options.options.ban_engines or ()), "torch"])
+    return _settings.resolve(f"{options.text}\nban_engines={banned}", False, False, False).policy
+
+
+def _to_last(ndim: int) -> list[int]:
+    return [0, *range(2, ndim), 1]
+
+
+def _is_channels_last(array: Any) -> bool:
+    return not array.flags.c_contiguous and array.transpose(_to_last(array.ndim)).flags.c_contiguous
+
+
+def _check_arrays(cupy: Any, arrays: Sequence[Any]) -> None:
+    for array in arrays:
+        if not isinstance(array, cupy.ndarray):
+            raise like(TypeError)(
+                f"convtune.cupy takes CuPy arrays, but got {type(array).__name__}. Use cupy.asarray."
+            )
+    dtypes, devices = [a.dtype.name for a in arrays], [a.device.id for a in arrays]
+    if dtypes[0] not in DTYPES or len(set(dtypes)) > 1 or len(set(devices)) > 1:
+        raise ShapeError(
+            f"The arrays must share a device and one of the dtypes {', '.join(DTYPES)}, but got "
+            f"shapes {[a.shape for a in arrays]}, dtypes {dtypes} and devices {devices}."
+        )
+
+
+def _sizes(shape: Any) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, shape))
+    except TypeError:
+        raise like(TypeError)(
+            f"A shape must be a sequence of integers, but got {shape!r}."
+        ) from None
+
+
+def compute(
+    direction: int,
+    a: Any,
+    b: Any,
+    shape: Any,
+    arguments: tuple[Any, ...],
+    options: OptionsLike,
+    bias: Any = None,
+) -> Any:
+    """`a` and `b` are the direction's inputs in the order x, w, y. Forward needs no `shape`."""
+    cupy = _import_cupy()
+    _check_arrays(cupy, (a, b) if bias is None else (a, b, bias))
+    result, shapes = RESULT[direction], [a.shape, b.shape]
+    shapes.insert(result, None if direction == FORWARD else _sizes(shape))
+    x, w = shapes[X], shapes[W]
+    g = make_geometry(w[2:], *arguments, False) if 3 <= len(w) == len(x) <= 5 else None
+    y = g and output_shape(g, (max(x[0], 1), *x[1:]), w, ())
+    y = y and (x[0], *y[1:])
+    if (
+        not g
+        or not y
+        or x[0] < 0
+        or shapes[Y] not in (None, y)
+        or (bias is not None and bias.shape != y[1:2])
+    ):
+        named = {"input": x, "weight": w, "output": shapes[Y], "bias": getattr(bias, "shape", None)}
+        named |= zip(("stride", "padding", "dilation", "groups"), arguments, strict=True)
+        given = ", ".join(f"{name} {value}" for name, value in named.items() if value is not None)
+        raise ShapeError(
+            f"No convolution has {given}." + (f" The output would be {y}." if y else "")
+        )
+    shapes[Y] = y
+
+    tf32 = os.environ.get("CUPY_TF32", "0") not in ("", "0")
+    policy = _policy(_settings.resolve(text_of(options), False, tf32, False))
+    channels_last = _is_channels_last(a) or _is_channels_last(b)
+    order = _to_last(len(x)) if channels_last else list(range(len(x)))
+    back = [order.index(axis) for axis in range(len(x))]
+    with a.device:
+        if x[0] == 0:
+            return cupy.zeros(shapes[result], a.dtype)
+        problem = make_problem(direction, DTYPES.index(a.dtype.name), x, w, g, channels_last)
+        operands = [cupy.ascontiguousarray(each.transpose(order)) for each in (a, b)]
+        out = cupy.empty([shapes[result][axis] for axis in order], a.dtype).transpose(back)
+        operands.insert(result, out)
+        x_at, w_at, y_at = (each.data.ptr for each in operands)
+        if _tuner(a.device.id).run(
+            problem, policy, x_at, w_at, y_at, cupy.cuda.get_current_stream().ptr
+        ):
+            raise RunError(
+                f"No plan works for {problem}, and CuPy has no convolution to fall back on."
+            )
+        if bias is not None:
+            out += bias.reshape(-1, *(1,) * (len(x) - 2))
+    return out

@@ -1,0 +1,75 @@
+"""Layers that are hard to fit in a budget, on the meta device."""
+
+import json
+from pathlib import Path
+
+import torch
+import torchvision
+from cases import Case
+from torch import nn
+
+REPORTED = Path(__file__).with_name("data") / "reported.jsonl"
+
+
+def reported_cases(device):
+    rows = [json.loads(line) for line in REPORTED.read_text().splitlines()]
+    return [
+        Case(
+            *(tuple(row[key]) for key in ("input", "weight", "stride", "padding", "dilation")),
+            row["groups"],
+            tuple(row["output_padding"]) if row["transposed"] else None,
+            getattr(torch, row["dtype"]),
+            row["channels_last"],
+        )
+        for row in rows
+        if row["device"] == device
+    ]
+
+
+def vae_decoder():
+    """The convolutions of Stable Diffusion's decoder, which enlarges eight times."""
+    layers = [nn.Conv2d(4, 512, 3, padding=1), nn.Conv2d(512, 512, 3, padding=1)]
+    for before, after in ((512, 512), (512, 256), (256, 128)):
+        layers += [nn.Upsample(scale_factor=2), nn.Conv2d(before, before, 3, padding=1)]
+        layers += [nn.Conv2d(before, after, 3, padding=1), nn.Conv2d(after, before, 1)]
+        layers += [nn.Conv2d(before, after, 1), nn.Conv2d(after, after, 3, padding=1)]
+    return nn.Sequential(*layers, nn.Conv2d(128, 3, 3, padding=1))
+
+
+def wide_unet():
+    layers, channels = [], 2560
+    for wide, narrow in ((2560, 1280), (1920, 1280), (1920, 640)):
+        layers += [nn.Conv2d(channels, wide, 1), nn.Conv2d(wide, narrow, 3, padding=1)]
+        layers += [nn.Conv2d(narrow, narrow, 3, padding=1)]
+        channels = narrow
+    return nn.Sequential(*layers)
+
+
+def audio():
+    """A strided encoder, then a vocoder's upsampling and dilated layers."""
+    return nn.Sequential(
+        nn.Conv1d(1, 512, 10, 5),
+        nn.Conv1d(512, 512, 3, 2),
+        nn.Conv1d(512, 512, 2, 2),
+        nn.Conv1d(512, 512, 128, padding=64, groups=16),
+        nn.ConvTranspose1d(512, 256, 16, 8, 4),
+        nn.Conv1d(256, 256, 11, padding=25, dilation=5),
+        nn.ConvTranspose1d(256, 128, 4, 2, 1),
+        nn.Conv1d(128, 128, 7, padding=3),
+        nn.Conv1d(128, 128, 1),
+    )
+
+
+def deeplab():
+    return torchvision.models.segmentation.deeplabv3_resnet50(weights_backbone=None)
+
+
+HARD_MODELS = {
+    "deeplabv3": (deeplab, (8, 3, 520, 520)),
+    "r3d_18": (torchvision.models.video.r3d_18, (16, 3, 16, 112, 112)),
+    "unet-16": (wide_unet, (2, 2560, 16, 16)),
+    "unet-32": (wide_unet, (8, 2560, 32, 32)),
+    "vae-1024": (vae_decoder, (1, 4, 128, 128)),
+    "vae-2048": (vae_decoder, (1, 4, 256, 256)),
+    "audio": (audio, (4, 1, 480_000)),
+}

@@ -1,0 +1,140 @@
+"""The CPU's engines, one by one."""
+
+import dataclasses
+import math
+import random
+
+import convtune
+import pytest
+import torch
+from cases import Case, error_of, random_case
+from convtune import _native
+from convtune._torch.engines import HOST_ENGINES
+from convtune._torch.engines.base import TORCH_DTYPES, Piece
+from convtune._vocabulary import FULL_ALIGNMENT
+from forcing import operands
+
+SUITED = {
+    "winograd": [Case((2, 64, 28, 28), (64, 64, 3, 3), padding=1)],
+    "fft": [
+        Case((3, 1, 90, 70), (1, 1, 21, 17), padding=(4, 0)),
+        Case((2, 4, 3000), (6, 2, 201), stride=2, dilation=2, padding=150, groups=2),
+        Case((2, 2, 20, 20, 20), (3, 2, 9, 9, 9), padding=4, last=True, dtype=torch.float64),
+    ],
+    "matmul": [
+        Case((3, 32, 9, 9), (16, 32, 1, 1)),
+        Case((3, 32, 9, 9), (16, 32, 1, 1), last=True),
+        Case((3, 3, 30, 30), (16, 3, 7, 7), stride=2, padding=3),
+    ],
+    "direct": [Case((2, 8, 12, 12), (8, 8, 3, 3))],
+}
+EACH = [(engine, case) for engine, cases in SUITED.items() for case in cases]
+
+
+@pytest.mark.parametrize(("engine", "case"), EACH)
+def test_each_engine_keeps_torchs_accuracy_in_every_direction(engine, case):
+    tolerance = 4e-6 if case.dtype == torch.float32 else 1e-14
+    case.check(tolerance, pin_engines=engine)
+    assert [choice.engine for choice in convtune.choices()] == [engine] * 3
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize(("engine", "case"), EACH)
+def test_a_bad_value_stays_in_its_sample(engine, case, value):
+    x, w = case.tensors()
+    x[0].fill_(value)
+    y = case.call(convtune.functional, x.requires_grad_(), w, options={"pin_engines": engine})
+    [dx] = torch.autograd.grad(y, x, y.detach())
+    for result in (y, dx):
+        assert result[1:].isfinite().all() and not result[0].isfinite().all()
+
+
+def test_lower_precision_for_matrix_products_does_not_reach_convolutions():
+    case = dataclasses.replace(SUITED["matmul"][0], input=(3, 32, 40, 40))
+    case.results(options={"pin_engines": "matmul"})
+    torch.set_float32_matmul_precision("medium")
+    try:
+        found = case.results(options={"pin_engines": "matmul"})
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert max(map(error_of, found, case.exact())) < 4e-6
+
+
+def peak_allocated_bytes(work):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(events, key=lambda e: e.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak
+
+
+def realistic_case(seed):
+    rng = random.Random(seed)
+    rank, groups = rng.choice((1, 2, 2, 2, 3)), rng.choice((1, 1, 1, 4, 32))
+    kernel = rng.choice((1, 3, 3, 5, 7, 11) if rank < 3 else (1, 3))
+    inputs, outputs = (rng.choice((1, 3, 16, 24, 64) if groups < 32 else (1, 1, 4)) for _ in "io")
+    size = rng.randint(*((300, 900), (12, 36), (6, 10))[rank - 1])
+    stride, padding, dilation = rng.choice((1, 1, 2, 4)), rng.choice((0, kernel // 2)), 1
+    if rng.random() < 0.15:
+        padding, dilation = kernel, 2
+    return Case(
+        (rng.choice((1, 4)), groups * inputs, *[size] * rank),
+        (groups * outputs, inputs, *[kernel] * rank),
+        (stride,) * rank,
+        (padding,) * rank,
+        (dilation,) * rank,
+        groups,
+        dtype=rng.choice((torch.float32,) * 4 + TORCH_DTYPES),
+        last=rng.random() < 0.3,
+    )
+
+
+def pieces_of(case, rng):
+    geometry = [
+        v if isinstance(v, tuple) else (v,) * (len(case.input) - 2)
+        for v in (case.stride, case.padding, case.padding, case.dilation)
+    ]
+    for direction in range(3):
+        problem = _native.Problem(
+            direction,
+            TORCH_DTYPES.index(case.dtype),
+            case.input,
+            case.weight,
+            *geometry,
+            case.groups,
+            case.last,
+            False,
+            FULL_ALIGNMENT,
+        )
+        yield problem
+        if problem.shapes[2][-1] > 8:
+            yield rng.choice(problem.pieces(_native.Split((1,) * 6 + (2,), (False,) * 3, False)))
+
+
+def overruns(cases):
+    measured = set()
+    for case in cases:
+        for problem in pieces_of(case, random.Random(0)):
+            piece, tensors = Piece(problem), operands(problem, case.dtype)
+            for engine in HOST_ENGINES:
+                if offer := engine.offer(piece):
+                    peak = peak_allocated_bytes(lambda: engine.run(piece, *tensors))  # noqa: B023
+                    measured.add(engine.name if peak else None)
+                    if peak > offer.own_bytes:
+                        yield (
+                            engine.name,
+                            peak,
+                            offer.own_bytes,
+                            problem.direction,
+                            problem.packed,
+                            case,
+                        )
+    assert measured >= {"torch", "matmul", "fft"}
+
+
+def test_python_engines_allocate_no_more_than_they_declare():
+    cases = [*map(realistic_case, range(60)), *(random_case(s, False) for s in range(30))]
+    assert list(overruns(cases + SUITED["fft"])) == []

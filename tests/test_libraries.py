@@ -1,0 +1,40 @@
+"""Missing and outdated libraries."""
+
+import subprocess
+import sys
+
+import convtune
+import pytest
+from convtune import _libraries, _native
+
+
+def test_a_missing_cudnn_names_the_remedy(tmp_path):
+    with pytest.raises(convtune.Error, match=r"cuDNN .* could not be loaded.*cu12 or cu13 extra"):
+        _native.Cudnn(str(tmp_path / "libcudnn.so.9"), _libraries.find("cublasLt"))
+
+
+def test_a_missing_cublas_is_refused_before_cudnn_can_end_the_process(tmp_path):
+    with pytest.raises(convtune.Error, match="cuBLASLt, which cuDNN needs"):
+        _native.Cudnn(_libraries.find("cudnn"), str(tmp_path / "libcublasLt.so"))
+
+
+@pytest.mark.parametrize(("version", "text"), [(90700, "9.7"), (8907, "8.9")])
+def test_an_old_cudnn_is_refused(gpu, version, text):
+    gpu.set_cudnn_version(version)
+    with pytest.raises(convtune.Error, match=f"version {text}, and convtune needs 9.8"):
+        _native.Cudnn(gpu.path, _libraries.find("cublasLt"))
+
+
+def test_a_library_that_is_not_the_driver_is_refused():
+    with pytest.raises(convtune.Error, match="no cuGetProcAddress_v2.*NVIDIA driver"):
+        _native.Driver("libm.so.6")
+
+
+def test_importing_loads_neither_torch_nor_cuda():
+    script = """
+import sys, convtune, convtune.cupy
+convtune.configure(max_workspace="8MiB"), convtune.report(), convtune.stats()
+assert "torch" not in sys.modules
+assert "libcud" not in open("/proc/self/maps").read()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

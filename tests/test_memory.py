@@ -1,0 +1,230 @@
+"""What the arenas hold, and what happens when memory runs out, on the simulated device."""
+
+import ctypes
+import dataclasses
+import subprocess
+import sys
+
+import convtune
+import pytest
+import torch
+from cases import Case
+
+CASE = Case((16, 64, 28, 28), (64, 64, 3, 3), padding=1)
+MIB = 2**20
+CHECK_BYTES = 8 * 2**10
+
+
+def forward(case=CASE, **options):
+    return case.call(convtune.functional, *case.tensors(), options=options)
+
+
+@pytest.mark.parametrize("budget", [0, MIB, 3 * MIB, 32 * MIB])
+def test_the_budget_holds_while_searching_and_the_scratch_goes_back(gpu, budget):
+    gpu.skip_arithmetic()
+    CASE.results(options={"max_workspace": budget})
+    needed = max(choice.workspace_bytes for choice in convtune.choices())
+    assert needed <= gpu.counters().peak_bytes <= budget + CHECK_BYTES
+    assert gpu.counters().held_bytes == convtune.stats().arena_bytes == -(-needed // 256) * 256
+    convtune.release_memory()
+    assert gpu.counters().held_bytes == convtune.stats().arena_bytes == 0
+
+
+def test_a_cached_call_does_nothing_but_run_the_plan(gpu):
+    gpu.skip_arithmetic()
+    x, w = (t.requires_grad_() for t in CASE.tensors())
+
+    def step():
+        y = convtune.functional.conv2d(x, w, padding=1, options={"max_workspace": "2MiB"})
+        torch.autograd.grad(y, (x, w), x.detach())
+
+    step()
+    before = gpu.counters()
+    with torch.profiler.profile() as profile:
+        step()
+    pieces = sum(choice.pieces for choice in convtune.choices())
+    assert pieces > 3
+    assert gpu.counters() == dataclasses.replace(before, executions=before.executions + pieces)
+    operators = {event.name for event in profile.events() if event.name.startswith("aten::")}
+    assert all("empty" in name or name == "aten::detach" for name in operators), operators
+
+
+def test_a_large_workspace_is_borrowed_from_the_framework(gpu):
+    gpu.skip_arithmetic()
+    case = Case((64, 64, 80, 80), (64, 64, 3, 3), padding=1)
+    for _ in range(2):
+        forward(case, cudnn_conv_use_max_workspace=True)
+    [choice] = convtune.choices()
+    assert gpu.borrowed == [pytest.approx(choice.workspace_bytes, abs=256)]
+    assert choice.workspace_bytes > 64 * MIB and gpu.counters().held_bytes == 0
+    gpu.can_borrow = False
+    forward(case, cudnn_conv_use_max_workspace=True)
+    assert gpu.executions()[-1].workspace_bytes <= 64 * MIB
+
+
+def test_a_shortage_runs_a_smaller_plan_and_forgets_nothing(gpu):
+    forward()
+    [best], exact = convtune.choices(), CASE.exact()[0]
+    convtune.release_memory()
+    gpu.set_capacity(MIB)
+    torch.testing.assert_close(forward().double(), exact, atol=1e-4, rtol=1e-5)
+    assert (
+        gpu.cache_emptied >= 1
+        and gpu.executions()[-1].workspace_bytes <= MIB < best.workspace_bytes
+    )
+    gpu.set_capacity(1024 * MIB)
+    forward()
+    assert gpu.executions()[-1].workspace_bytes == best.workspace_bytes
+    assert [(c.engine, c.pieces) for c in convtune.choices()] == [(best.engine, best.pieces)]
+
+
+def test_the_frameworks_cache_is_emptied_before_anything_smaller_runs(gpu):
+    gpu.skip_arithmetic()
+    gpu.set_capacity(0)
+    gpu.on_empty_cache = lambda: gpu.set_capacity(1024 * MIB)
+    forward()
+    assert gpu.cache_emptied == 1 and convtune.choices()[0].pieces == 1
+
+
+@pytest.mark.parametrize("can_borrow", [True, False])
+def test_a_full_gpu_still_gets_right_results(gpu, can_borrow):
+    gpu.set_capacity(0)
+    gpu.can_borrow = can_borrow
+    case = Case((4, 32, 24, 24), (32, 32, 3, 3), padding=1)
+    case.check()
+    gpu.set_capacity(1024 * MIB)
+    case.check()
+    assert [c.tensor_cores and c.seconds > 0 for c in convtune.choices()] == [True] * 3
+    assert not [
+        c
+        for choice in convtune.choices()
+        for c in choice.candidates
+        if "memory" in (c.rejected or "")
+    ]
+
+
+def test_a_lasting_shortage_does_not_empty_the_frameworks_cache_on_every_call(gpu):
+    gpu.skip_arithmetic()
+    gpu.set_capacity(MIB)
+    x, w = CASE.tensors()
+    for _ in range(200):
+        convtune.functional.conv2d(x, w, padding=1)
+    assert gpu.cache_emptied < 25
+    assert gpu.executions()[-1].tensor_cores
+
+
+def test_an_engine_that_runs_out_of_memory_is_not_rejected(gpu):
+    faults = iter(["out_of_memory"])
+    gpu.set_fault(lambda run: next(faults, None))
+    gpu.skip_arithmetic()
+    forward(), forward()
+    assert {c.rejected for c in convtune.choices()[0].candidates} == {None}
+
+
+def test_deterministic_calls_raise_rather_than_change_plan(gpu):
+    gpu.set_capacity(0)
+    with pytest.raises(
+        torch.OutOfMemoryError, match=r"\[16, 64, 28, 28\].*max_workspace"
+    ) as caught:
+        forward(deterministic=True)
+    assert isinstance(caught.value, convtune.Error)
+
+
+def test_the_limit_counts_transient_buffers_too(gpu):
+    gpu.skip_arithmetic()
+    convtune.configure(gpu_mem_limit="2MiB")
+    CASE.results()
+    assert MIB < gpu.counters().peak_bytes <= 2 * MIB
+    assert all(choice.tensor_cores for choice in convtune.choices())
+
+
+def test_the_arena_can_grow_in_powers_of_two(gpu):
+    gpu.skip_arithmetic()
+    convtune.configure(arena_extend_strategy="kNextPowerOfTwo")
+    forward()
+    assert (
+        convtune.stats().arena_bytes
+        == 1 << (convtune.choices()[0].workspace_bytes - 1).bit_length()
+    )
+
+
+class Allocator:
+    def __init__(self, gpu):
+        self.gpu, self.held, self.log = gpu, {}, []
+
+    def allocate(self, size):
+        buffer = torch.empty(size + 256, dtype=torch.uint8)
+        address = -(-buffer.data_ptr() // 256) * 256
+        self.gpu.register(address, size)
+        self.held[address] = buffer
+        self.log.append("allocate")
+        return address
+
+    def free(self, address):
+        self.gpu.unregister(address)
+        del self.held[address]
+        self.log.append("free")
+
+    def empty_cache(self):
+        self.log.append("empty_cache")
+
+
+@pytest.mark.parametrize("by_address", [False, True])
+def test_an_external_allocator_replaces_the_driver(gpu, by_address):
+    allocator = Allocator(gpu)
+    functions = [
+        ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(allocator.allocate),
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(allocator.free),
+        ctypes.CFUNCTYPE(None)(allocator.empty_cache),
+    ]
+    values = [str(ctypes.cast(f, ctypes.c_void_p).value) if by_address else f for f in functions]
+    convtune.configure(
+        gpu_external_alloc=values[0],
+        gpu_external_free=values[1],
+        gpu_external_empty_cache=values[2],
+    )
+    forward(), forward()
+    assert allocator.log == ["allocate", "free", "empty_cache", "allocate"]
+    convtune.configure(gpu_external_alloc=None, gpu_external_free=None)
+    assert (allocator.held, gpu.counters().allocations) == ({}, 0)
+
+
+@pytest.mark.parametrize(
+    ("returned", "message"), [("here", "must return an address"), (4100, "multiples of 256")]
+)
+def test_a_broken_external_allocator_gets_a_clear_error(gpu, returned, message):
+    convtune.configure(gpu_external_alloc=lambda size: returned, gpu_external_free=lambda _: None)
+    with pytest.raises(convtune.Error, match=message):
+        forward()
+    assert convtune.stats().arena_bytes == 0
+
+
+def test_a_gpus_allocator_is_never_asked_for_the_cpus_memory():
+    asked = []
+    convtune.configure(gpu_external_alloc=asked.append, gpu_external_free=asked.append)
+    forward(pin_engines="winograd")
+    assert asked == [] and convtune.stats().arena_bytes > 0
+
+
+PEAK_SCRIPT = """
+import re, sys, torch, convtune
+
+def status(name):
+    return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024
+
+layer = (convtune if sys.argv[1] == "convtune" else torch.nn).Conv2d(64, 64, 3, padding=1)
+x, grad = torch.randn(64, 64, 112, 112, requires_grad=True), torch.randn(64, 64, 112, 112)
+# Autograd imports much of torch on first use.
+torch.autograd.grad((ones := torch.ones(1, requires_grad=True)) * 2, ones, torch.ones(1))
+before = status("VmRSS")
+y = layer(x)
+results = torch.autograd.grad(y, (x, *layer.parameters()), grad)
+print(status("VmHWM") - before - sum(t.nbytes for t in (y, *results)))
+"""
+
+
+def test_the_budget_is_real_in_the_processs_peak_memory():
+    def extra_bytes(which):
+        return int(subprocess.check_output([sys.executable, "-c", PEAK_SCRIPT, which]))
+
+    assert extra_bytes("convtune") <= 80 * MIB < extra_bytes("torch")
