@@ -39,7 +39,7 @@ class FormatError(Error, ValueError):
     """A file is not what it should be."""
 
 
-def _rebuild(kind: type[Exception], arguments: tuple[Any, ...]) -> Exception:
+def _rebuild(kind: type, arguments: tuple[Any, ...]) -> Exception:
     return like(kind)(*arguments)
 
 
@@ -48,7 +48,13 @@ def like(kind: type[Exception]) -> type[Exception]:
     """A class that is both an `Error` and `kind`."""
     if issubclass(kind, Error):
         return kind
-    members = {"__module__": __name__, "__reduce__": lambda self: (_rebuild, (kind, self.args))}
+
+    def reduce(self: Exception) -> tuple[Any, ...]:
+        # Pickle cannot find this class by name.
+        errno = {"errno": self.errno} if isinstance(self, OSError) else {}
+        return _rebuild, (kind, self.args), vars(self) | errno
+
+    members = {"__module__": __name__, "__reduce__": reduce}
     return type(kind.__name__, (Error,) if kind is Exception else (Error, kind), members)
 
 
@@ -57,6 +63,15 @@ def __getattr__(name: str) -> type[Exception]:
     if name != "OutOfMemoryError":
         raise AttributeError(name)
     return like(getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError))
+
+
+def shown(value: object) -> str:
+    """A value for a message, however long it is."""
+    if isinstance(value, int) and value.bit_length() > 256:
+        # Python refuses to print the largest.
+        return f"a number of {value.bit_length()} bits"
+    text = repr(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

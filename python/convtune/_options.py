@@ -1,13 +1,15 @@
 """The options, and how their values are read."""
 
+import contextlib
 import dataclasses
 import functools
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from convtune._errors import OptionError, suggestion
+from convtune._errors import OptionError, shown, suggestion
 from convtune._sizes import parse_size
 from convtune._vocabulary import DIRECTIONS
 
@@ -21,6 +23,13 @@ ARENA_OPTIONS = (
     "gpu_external_empty_cache",
 )
 _ENGINES = ("cudnn", "torch", "matmul", "winograd", "fft", "direct")
+_CUDNN_ENGINE = r"cudnn:[0-9]+( k[0-9]+=-?[0-9]+)*"
+# ONNX Runtime's other CUDA options, which arrive when its whole mapping is passed.
+_NOT_OURS = (
+    *("device_id", "has_user_compute_stream", "user_compute_stream", "do_copy_in_default_stream"),
+    *("cudnn_conv1d_pad_to_nc1d", "enable_cuda_graph", "prefer_nhwc"),
+)
+_SECONDS_IN = {"": 1, "s": 1, "sec": 1, "second": 1, "seconds": 1, "ms": 1e-3, "min": 60}
 _TRUTH = {
     **dict.fromkeys(("1", "true", "on", "yes"), True),
     **dict.fromkeys(("0", "false", "off", "no"), False),
@@ -50,33 +59,35 @@ def one_of(words: tuple[str, ...]) -> Callable[[object, str], str]:
 
 
 def _seconds(value: object, name: str) -> float:
-    try:
-        seconds = float(str(value).strip().removesuffix("s"))
-    except ValueError:
-        seconds = -1
-    if not seconds >= 0:
-        raise OptionError(f"{name} must be a number of seconds, 0 or more, but got {value!r}.")
-    return seconds
+    match = re.fullmatch(r"(inf|[\d.e+-]+) *([a-z]*)", str(value).strip().lower())
+    with contextlib.suppress(ValueError, KeyError):
+        if match and (seconds := float(match[1]) * _SECONDS_IN[match[2]]) >= 0:
+            return seconds
+    raise OptionError(
+        f"{name} must be a number of seconds, 0 or more, or text such as '500ms', "
+        f"but got {shown(value)}."
+    )
 
 
 def _folder(value: object, name: str) -> str:
     path = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(path, str) or "\n" in path or "\0" in path:
         raise OptionError(f"{name} must be the path of a folder, but got {value!r}.")
-    return path and os.path.abspath(os.path.expanduser(path))
+    return path.strip() and os.path.abspath(os.path.expanduser(path.strip()))
 
 
 def _engines(value: object, name: str) -> tuple[str, ...]:
     items = value.split(",") if isinstance(value, str) else value
     if not isinstance(items, Iterable):
         raise OptionError(f"{name} must be engine names, such as 'cudnn:67', but got {value!r}.")
-    patterns = {" ".join(str(item).lower().split()) for item in items} - {""}
+    spaced = (" ".join(str(item).lower().split()) for item in items)
+    patterns = {re.sub(r" ?([/:=]) ?", r"\1", pattern) for pattern in spaced} - {""}
     for pattern in patterns:
         direction, slash, engine = pattern.rpartition("/")
         if slash and direction not in DIRECTIONS:
             hint = suggestion(direction, DIRECTIONS)
             raise OptionError(f"{name} has the unknown direction {direction!r}. {hint}")
-        if engine not in _ENGINES and not re.fullmatch(r"cudnn:\d+( k\d+=-?\d+)*", engine):
+        if engine not in _ENGINES and not re.fullmatch(_CUDNN_ENGINE, engine):
             hint = suggestion(engine, (*_ENGINES, "cudnn:NUMBER"))
             raise OptionError(f"{name} has the unknown engine {engine!r}. {hint}")
     return tuple(sorted(patterns))
@@ -98,7 +109,7 @@ class Options:
     use_tf32: bool | None = _field(_flag)
     deterministic: bool | None = _field(_flag)
     frozen: bool | None = _field(_flag)
-    cache_dir: str | os.PathLike[str] | None = _field(_folder)
+    cache_dir: str | os.PathLike[str] | None = _field(_folder)  # noqa: RUF009
     share_across_ranks: bool | None = _field(_flag)
     pin_engines: str | Iterable[str] | None = _field(_engines)
     ban_engines: str | Iterable[str] | None = _field(_engines)
@@ -114,7 +125,7 @@ class Options:
     def __post_init__(self) -> None:
         for name, value in given(self).items():
             object.__setattr__(self, name, read_option(name, value))
-        object.__setattr__(self, "_text", text_of(given(self)))
+        object.__setattr__(self, "_text", _lines(given(self)))
 
     def __repr__(self) -> str:
         return f"Options({', '.join(f'{k}={v!r}' for k, v in given(self).items())})"
@@ -129,6 +140,8 @@ NAMES = tuple(_READERS)
 def check_name(name: object) -> None:
     if name in ARENA_OPTIONS:
         raise OptionError(f"{name} is for the whole process: pass it to convtune.configure().")
+    if name in _NOT_OURS:
+        raise OptionError(f"ONNX Runtime's option {name} has no meaning here: leave it out.")
     if name not in NAMES:
         hint = suggestion(str(name), NAMES + ARENA_OPTIONS)
         raise OptionError(f"There is no option {name!r}. {hint}")
@@ -152,6 +165,24 @@ def as_options(options: OptionsLike) -> Options:
     return Options(**(options or {}))
 
 
+def _survives_as_text(name: str, value: object) -> bool:
+    if isinstance(value, (list, tuple, set, frozenset)):
+        return name.endswith("_engines") and all(_survives_as_text(name, item) for item in value)
+    if isinstance(value, (str, PurePath)):
+        return "\n" not in str(value)
+    return value is None or (isinstance(value, (int, float)) and name != "cache_dir")
+
+
+def _lines(options: Mapping[str, Any]) -> str:
+    lines = []
+    for name, value in options.items():
+        if isinstance(value, (list, tuple, set, frozenset)):
+            value = ",".join([f"{item}" for item in value])
+        if value is not None:
+            lines.append(f"{name}={value}")
+    return "\n".join(lines)
+
+
 def text_of(options: OptionsLike) -> str:
     """Options as lines of name=value: hashable, and fit to be a constant in a compiled graph."""
     if options is None:
@@ -160,13 +191,11 @@ def text_of(options: OptionsLike) -> str:
         return options._text
     if not isinstance(options, Mapping):
         return as_options(options)._text
-    lines = []
+    # torch.compile cannot trace the readers, so plain values are read when the text is resolved.
     for name, value in options.items():
-        if isinstance(value, (list, tuple, set, frozenset)):
-            value = ",".join([f"{item}" for item in value])
-        if value is not None:
-            lines.append(f"{name}={value}")
-    return "\n".join(lines)
+        if name not in NAMES or not _survives_as_text(name, value):
+            return as_options(options)._text
+    return _lines(options)
 
 
 @functools.lru_cache(maxsize=256)
