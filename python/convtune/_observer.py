@@ -4,13 +4,14 @@ import contextlib
 import functools
 import logging
 import sys
+import time
 import warnings
 from collections.abc import Callable
 
 from convtune import _native, _notes
 from convtune._choices import describe
 from convtune._saved import folder, ranks
-from convtune._saved.format import Saved
+from convtune._saved.format import Saved, without_rejected
 from convtune._sizes import seconds_text, size_text
 
 logger = logging.getLogger("convtune")
@@ -22,22 +23,26 @@ def _profiled() -> contextlib.AbstractContextManager[object]:
     return torch.profiler.record_function("convtune.search") if torch else contextlib.nullcontext()
 
 
-def _log(snapshot: _native.Snapshot) -> None:
+def _named(problem: _native.Problem) -> str:
+    names = _notes.names_of(problem)
+    return f"{problem} (layer {names[0]})" if names else str(problem)
+
+
+def _log(snapshot: _native.Snapshot, seconds: float) -> None:
     policy, native = snapshot.choices[0]
     choice = describe(snapshot, policy, native)
     outcome = "no plan works"
     if choice:
+        pieces = f" on {choice.pieces} pieces" if choice.pieces > 1 else ""
         outcome = (
-            f"{choice.engine}, {choice.pieces} piece(s), {size_text(choice.workspace_bytes)}, "
+            f"{choice.engine}{pieces}, {size_text(choice.workspace_bytes)}, "
             f"{seconds_text(choice.seconds)}"
         )
-    names = _notes.names_of(snapshot.problem)
     logger.info(
-        "searched %s%s within %s in %s: %s",
-        f"{names[0]}, " if names else "",
-        snapshot.problem,
+        "searched %s within %s, in %s: %s",
+        _named(snapshot.problem),
         size_text(native.budget_bytes),
-        seconds_text(snapshot.record.search_seconds),
+        seconds_text(seconds),
         outcome,
     )
 
@@ -47,7 +52,11 @@ class _Observer:
         self._cache_dir, self._share = cache_dir, share_across_ranks
 
     def recall(self, environment: str, problem: _native.Problem) -> _native.Record | None:
-        return folder.recall(self._cache_dir, environment, problem) if self._cache_dir else None
+        saved = folder.recall(self._cache_dir, environment, problem) if self._cache_dir else None
+        if saved is None:
+            return None
+        # Each machine of a job may have a folder of its own.
+        return without_rejected((ranks.agree(saved) if self._share else saved).record)
 
     def around_search(
         self,
@@ -58,23 +67,24 @@ class _Observer:
     ) -> _native.Record | None:
         @functools.cache
         def search_here() -> Saved:
+            start = time.perf_counter()
             with _profiled():
                 snapshot = search()
             if logger.isEnabledFor(logging.INFO):
-                _log(snapshot)
+                _log(snapshot, time.perf_counter() - start)
             return Saved(environment, problem, snapshot.record)
 
         theirs = ranks.share(environment, problem, scope, search_here) if self._share else None
         saved = theirs or search_here()
         if self._cache_dir:
             folder.keep(self._cache_dir, saved)
-        return theirs.record if theirs else None
+        return without_rejected(theirs.record) if theirs else None
 
     def warn(self, message: str) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def note_miss(self, problem: _native.Problem) -> None:
-        logger.warning("frozen, and no record has %s: it runs untimed", problem)
+        logger.warning("frozen, and no record has %s: it runs untimed", _named(problem))
 
 
 def observer_for(cache_dir: str, share_across_ranks: bool) -> _native.Observer:

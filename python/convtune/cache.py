@@ -43,10 +43,18 @@ def load(path: str | _os.PathLike[str]) -> int:
         theirs = "; ".join(map(_environments.describe, foreign[:3]))
         ours = "; ".join(map(_environments.describe, sorted(here))) or "no such device"
         _warnings.warn(
-            f"Skipped {len(records) - len(usable)} of {len(records)} records in {path}, which are "
-            f"from another environment: {theirs}. This process has {ours}.",
+            f"Skipped {len(records) - len(usable)} of {len(records)} records in "
+            f"{_os.fspath(path)}, which are from another environment: {theirs}. "
+            f"This process has {ours}.",
             stacklevel=2,
         )
     for saved in usable:
-        _native.load_record(*saved)
+        _native.load_record(*saved[:2], _format.without_rejected(saved.record))
+    searched = {_format.digest(*saved[:2]) for saved in usable if saved.record.scopes}
+    if len(searched) > (held := _devices.stats().cache_entries):
+        _warnings.warn(
+            f"The cache holds only the last {held} of the {len(searched)} problems in "
+            f"{_os.fspath(path)}. A cache_dir has no such limit.",
+            stacklevel=2,
+        )
     return len(usable)

@@ -1,23 +1,26 @@
 """Reads JSON that people may have edited, with errors that say where it is wrong."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from convtune._errors import FormatError, suggestion
+from convtune._errors import FormatError, shown, suggestion
 
 MOST_BYTES = 128 * 2**20
 MOST_DEPTH = 16
 # Sums of several still fit 64 bits.
 _LARGEST_INTEGER = 2**56
-_MOST_CHARACTERS = 4096
+_MOST_CHARACTERS = 65536
+# They would garble a terminal, or fail to convert to UTF-8.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def _no_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found:
-            raise ValueError(f"the key {key!r:.80} appears twice in one object")
+            raise FormatError(f"the key {shown(key)} appears twice in one object")
         found[key] = value
     return found
 
@@ -41,7 +44,9 @@ def parse_json(data: bytes) -> "Field":
     try:
         document = json.loads(data, object_pairs_hook=_no_duplicates)
     except RecursionError:
-        document = None
+        pass
+    except FormatError:
+        raise
     except ValueError as error:
         raise FormatError(f"it is cut short or is not valid JSON ({error})") from None
     else:
@@ -58,7 +63,7 @@ class Field:
 
     def refuse(self, expected: str) -> NoReturn:
         raise FormatError(
-            f"{self.path or 'the top level'} must be {expected}, but is {self.value!r:.80}"
+            f"{self.path or 'the top level'} must be {expected}, but is {shown(self.value)}"
         )
 
     def members(self, required: Sequence[str] = (), **defaults: Any) -> dict[str, "Field"]:
@@ -67,7 +72,7 @@ class Field:
             if key not in known:
                 hint = suggestion(key[:80], known).rstrip(".")
                 raise FormatError(
-                    f"{self.path or 'the top level'} has the unknown key {key!r:.80}. {hint}"
+                    f"{self.path or 'the top level'} has the unknown key {shown(key)}. {hint}"
                 )
         for key in required:
             if key not in self.value:
@@ -108,8 +113,8 @@ class Field:
 
     def text(self) -> str:
         value = self.value
-        if not isinstance(value, str) or len(value) > _MOST_CHARACTERS or not value.isprintable():
-            self.refuse(f"one line of at most {_MOST_CHARACTERS} characters")
+        if not isinstance(value, str) or len(value) > _MOST_CHARACTERS or _CONTROLS.search(value):
+            self.refuse(f"text of at most {_MOST_CHARACTERS} characters, with no control codes")
         return value
 
     def word(self, words: Sequence[str]) -> int:

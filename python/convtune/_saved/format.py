@@ -31,12 +31,39 @@ def digest(environment: str, problem: _native.Problem, scope: str = "") -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
+def without_rejected(record: _native.Record) -> _native.Record:
+    """The part of another process's record to act on.
+
+    Each process checks its own winners. If it took rejections on trust, an edited file could leave
+    a problem no plan, and so send it to the framework, outside the budget.
+    """
+    sound = [candidate for candidate in record.candidates if not candidate.rejected]
+    return _native.Record(sound, record.scopes, record.search_seconds)
+
+
+def _tried(record: _native.Record) -> list[_native.Candidate]:
+    return [c for c in record.candidates if c.seconds is not None or c.rejected]
+
+
+def _overlaid(earlier: _native.Record, later: _native.Record) -> _native.Record:
+    newer = _tried(later)
+    scopes = [scope for scope in earlier.scopes if scope not in later.scopes]
+    # Left in, an old time could beat the winner of the search that was made again.
+    if later.scopes and not scopes:
+        return later
+    older = [c for c in _tried(earlier) if not any(c.plan.same_as(n.plan) for n in newer)]
+    seconds = max(earlier.search_seconds, later.search_seconds)
+    return _native.Record(older + newer, scopes + later.scopes, seconds)
+
+
 def combined(records: Iterable[Saved]) -> list[Saved]:
-    """One record a problem. Where two have timed the same plan, the later time stands."""
+    """One record a problem. Where two have made the same search or trial, the later stands."""
     by_problem: dict[str, Saved] = {}
     for saved in records:
-        empty = saved._replace(record=_native.Record([], [], 0))
-        by_problem.setdefault(digest(*saved[:2]), empty).record.merge(saved.record)
+        name = digest(*saved[:2])
+        if name in by_problem:
+            saved = saved._replace(record=_overlaid(by_problem[name].record, saved.record))
+        by_problem[name] = saved
     return list(by_problem.values())
 
 
@@ -143,25 +170,27 @@ def _read_plan(field: Field) -> _native.Candidate:
     )
 
 
+def _read_environment(field: Field) -> str:
+    values = {}
+    for key, item in field.entries().items():
+        name = Field(key, f"each key of {field.path}").text()
+        values[name] = item.text() if isinstance(item.value, str) else item.integer()
+    return json.dumps(values, sort_keys=True)
+
+
 def _read_record(field: Field) -> Saved:
     m = field.members(("environment", "problem", "searched", "plans"), search_seconds=0)
-    environment = {
-        key: item.text() if isinstance(item.value, str) else item.integer()
-        for key, item in m["environment"].entries().items()
-    }
     record = _native.Record(
         [_read_plan(item) for item in m["plans"].items(most=4096)],
         [item.text() for item in m["searched"].items(most=4096)],
         m["search_seconds"].seconds(),
     )
-    return Saved(json.dumps(environment, sort_keys=True), _read_problem(m["problem"]), record)
+    return Saved(_read_environment(m["environment"]), _read_problem(m["problem"]), record)
 
 
 def _write_record(saved: Saved) -> str:
     record = saved.record
-    plans = [
-        json.dumps(_write_plan(c)) for c in record.candidates if c.seconds is not None or c.rejected
-    ]
+    plans = [json.dumps(_write_plan(candidate)) for candidate in _tried(record)]
     members = {
         "environment": saved.environment,
         "problem": json.dumps(_write_problem(saved.problem)),
@@ -192,7 +221,8 @@ def decode(data: bytes) -> list[Saved]:
     version = Field(document.value.get("version"), "version").integer(least=1)
     if version > VERSION:
         raise NewerFormatError(
-            f"it has format version {version}, which is newer than version {VERSION}. Upgrade convtune"
+            f"it has format version {version}, which is newer than version {VERSION}. "
+            "Upgrade convtune"
         )
     return [
         _read_record(item)

@@ -1,66 +1,32 @@
-"""Shares searches through torch.distributed's store. No collective is used, so no rank can hang."""
+"""Shares searches through torch.distributed's store. With no collective, no rank can hang."""
 
 import contextlib
-import datetime
-import sys
+import functools
+import os
 import threading
 import time
-import uuid
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from convtune import _native
-from convtune._errors import FormatError
-from convtune._saved.format import Saved, decode, digest, encode
+from convtune._saved.format import Saved, combined, decode, digest, encode
+from convtune._saved.store import Connection, StoreFailed, connection
 
 _BEAT_SECONDS = 0.25
 # A searcher that is silent for this long is taken for dead. A wrong guess costs one more search.
-_SILENCE_SECONDS = 4.0
+SILENCE_SECONDS = 4.0
+# A live searcher can be stuck too: its GPU may be waiting for a collective that needs this rank.
 _LONGEST_WAIT_SECONDS = 60.0
-_STORE_TIMEOUT = datetime.timedelta(seconds=10)
-
-_lock = threading.Lock()
-# The process group's store, and our own connection to it, which is None once it has failed.
-_connection: tuple[Any, Any] = (None, None)
-
-
-def _store() -> Any:
-    global _connection
-    distributed = sys.modules.get("torch.distributed")
-    if not (distributed and distributed.is_available() and distributed.is_initialized()):
-        return None
-    default = distributed.distributed_c10d._get_default_store()
-    with _lock:
-        if _connection[0] is not default:
-            _connection = (default, None)
-            # The group's own connection may be held by a blocking call, and has a long timeout.
-            own = default.clone()
-            own.set_timeout(_STORE_TIMEOUT)
-            _connection = (default, distributed.PrefixStore("convtune", own))
-        return _connection[1]
 
 
 @contextlib.contextmanager
-def _surviving_the_store() -> Iterator[None]:
-    global _connection
-    try:
-        yield
-    except (RuntimeError, FormatError) as error:
-        _connection = (_connection[0], None)
-        cause = str(error).partition("\n")[0]
-        message = f"This rank now searches alone, because the shared store failed: {cause}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-
-@contextlib.contextmanager
-def _beating(store: Any, key: str) -> Iterator[None]:
+def _beating(link: Connection, key: str) -> Iterator[None]:
     done = threading.Event()
 
     def beat() -> None:
-        with contextlib.suppress(RuntimeError):
+        with contextlib.suppress(StoreFailed):
             while not done.wait(_BEAT_SECONDS):
-                store.add(f"{key}/beats", 1)
+                link.ask(lambda store: store.add(f"{key}/beats", 1))
 
     thread = threading.Thread(target=beat, name="convtune-heartbeat", daemon=True)
     thread.start()
@@ -71,40 +37,84 @@ def _beating(store: Any, key: str) -> Iterator[None]:
         thread.join()
 
 
-def _wait_or_claim(store: Any, key: str) -> bytes | None:
-    """Another rank's result, or None when this rank is the one to search."""
-    me = uuid.uuid4().hex
-    give_up = time.monotonic() + _LONGEST_WAIT_SECONDS
-    turn, beats, heard = 0, 0, time.monotonic()
-    while not store.check([key]):
+def _only_record(data: bytes) -> Saved:
+    (saved,) = decode(bytes(data))
+    return saved
+
+
+def _look(key: str, turn: int, me: str, store: Any) -> Saved | int | None:
+    """The published record, or None if the turn is this rank's, or else the count of beats.
+
+    The count is negative if the rank whose turn it is has given up.
+    """
+    if store.check([key]):
+        return _only_record(store.get(key))
+    holder = store.compare_set(f"{key}/turn{turn}", "", me).decode()
+    if holder == me:
+        return None
+    return -1 if holder == "resigned" else int(store.add(f"{key}/beats", 0))
+
+
+def _wait_or_claim(link: Connection, key: str) -> Saved | int:
+    """Another rank's record, or the turn in which this rank is to search."""
+    me = os.urandom(16).hex()
+    turn, beats = 0, 0
+    start = heard = time.monotonic()
+    while True:
+        found = link.ask(functools.partial(_look, key, turn, me))
         now = time.monotonic()
-        if now > give_up or store.compare_set(f"{key}/turn{turn}", "", me) == me.encode():
-            return None
-        if (latest := store.add(f"{key}/beats", 0)) != beats:
-            beats, heard = latest, now
-        elif now - heard > _SILENCE_SECONDS:
+        if isinstance(found, Saved):
+            return found
+        if found is None or now - start > _LONGEST_WAIT_SECONDS:
+            return turn
+        if found > beats:
+            beats, heard = found, now
+        elif found < 0 or now - heard > SILENCE_SECONDS:
             turn, heard = turn + 1, now
-        time.sleep(0.01)
-    return bytes(store.get(key))
+        else:
+            # Short searches are noticed at once, and long ones do not keep the store busy.
+            time.sleep(min(0.002 + (now - start) / 10, 0.1))
+
+
+def _publish(link: Connection, key: str, ours: Saved) -> Saved | None:
+    """The first record published stands. Returns it, if it is not ours."""
+    data = encode([ours])
+
+    def request(store: Any) -> Saved | None:
+        first = store.compare_set(key, "", data)
+        return None if first == data else _only_record(first)
+
+    with contextlib.suppress(StoreFailed):
+        return link.ask(request)
+    return None
 
 
 def share(
     environment: str, problem: _native.Problem, scope: str, search: Callable[[], Saved]
 ) -> Saved | None:
     """The job's record, if another rank made it. Calls `search` if it is this rank's turn."""
-    key = digest(environment, problem, scope)
-    claimed = None
-    with _surviving_the_store():
-        if (store := _store()) is not None:
-            if theirs := _wait_or_claim(store, key):
-                return decode(theirs)[0]
-            claimed = store
-    if claimed is None:
+    if (link := connection()) is None:
         return None
-    with _beating(claimed, key):
-        ours = encode([search()])
-    with _surviving_the_store():
-        # The first result published stands, so ranks agree even if two of them searched.
-        if (first := bytes(claimed.compare_set(key, "", ours))) != ours:
-            return decode(first)[0]
-    return None
+    key = digest(environment, problem, scope)
+    try:
+        found = _wait_or_claim(link, key)
+    except StoreFailed:
+        return None
+    if isinstance(found, Saved):
+        return found
+    try:
+        with _beating(link, key):
+            ours = search()
+    except BaseException:
+        with contextlib.suppress(StoreFailed):
+            link.ask(lambda store: store.set(f"{key}/turn{found}", "resigned"))
+        raise
+    return _publish(link, key, ours)
+
+
+def agree(saved: Saved) -> Saved:
+    """Offers the job a record from this rank's `cache_dir`, and returns the one to use."""
+    if (link := connection()) is None:
+        return saved
+    firsts = [_publish(link, digest(*saved[:2], scope), saved) for scope in saved.record.scopes]
+    return combined([saved, *filter(None, firsts)])[0]
