@@ -42,7 +42,7 @@ def describe_plan(
     split = plan.split
     try:
         piece = problem.pieces(split)[0]
-    except Error:
+    except (Error, IndexError):
         # A split from an edited file. It is rejected when a call tries to build it.
         piece = problem
     note = ", other layout" if split.other_layout else ", staged" if any(split.staged) else ""

@@ -21,21 +21,21 @@ def _touch(entries: OrderedDict[Any, Any], key: Hashable, default: Any) -> Any:
     return value
 
 
-def _layer_key(p: _native.Problem) -> Hashable:
+def layer_key(p: _native.Problem) -> Hashable:
     x, w, _ = p.shapes
     return hash((*x, *w, *p.stride, *p.pre_padding, *p.dilation, p.groups, p.transposed, p.dtype))
 
 
 def name_layer(problem: _native.Problem, name: str) -> None:
     with _lock:
-        names = _touch(_names, _layer_key(problem), {})
+        names = _touch(_names, layer_key(problem), {})
         if len(names) < _MOST_NAMES:
             names[name] = None
 
 
 def names_of(problem: _native.Problem) -> list[str]:
     with _lock:
-        return list(_names.get(_layer_key(problem), ()))
+        return list(_names.get(layer_key(problem), ()))
 
 
 def note_fallback(what: str, why: str) -> None:
