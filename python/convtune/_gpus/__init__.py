@@ -1,5 +1,6 @@
 """Descriptions of GPUs, from which cuDNN can plan without one."""
 
+import difflib
 import functools
 import json
 import os
@@ -51,19 +52,29 @@ _card = functools.cache(Card)
 def _read(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         fields = parse_json(file.read(MOST_BYTES + 1)).entries()
+    model = _CARDS["common"] | _CARDS["cards"]["h100"]
+    # Other unknown keys may be a newer cuDNN's, and are passed on to it.
+    for key in fields.keys() - model.keys():
+        if close := difflib.get_close_matches(key, model.keys() - fields.keys(), 1, 0.85):
+            raise FormatError(f"it has the key {key!r}, where {close[0]!r} must be meant")
     for key in _REQUIRED:
         if key not in fields:
             raise FormatError(f"it lacks the key {key!r}")
-    model = _CARDS["common"] | _CARDS["cards"]["h100"]
-    values = {"deviceName": path.stem} | {key: field.value for key, field in fields.items()}
+    values: dict[str, Any] = {"deviceName": path.stem}
+    values |= {key: field.value for key, field in fields.items()}
     for key in fields.keys() & model.keys():
         field = fields[key]
         if isinstance(model[key], list):
             values[key] = field.integers(3, 3)
         elif isinstance(model[key], str):
             values[key] = field.text()
-        elif not isinstance(field.value, bool):
+        elif not (isinstance(field.value, bool) and model[key] in (0, 1)):
             values[key] = field.integer(least=min(model[key], 1))
+            # cuDNN would wrap a larger one round.
+            if values[key] >= 2**31 > model[key]:
+                field.refuse("less than 2^31")
+    if not 500 <= values["deviceVer"] < 10_000:
+        fields["deviceVer"].refuse("100 times the compute capability, such as 900 for 9.0")
     # Newer versions of cuDNN require more fields than older ones write.
     return model | values
 
@@ -77,13 +88,12 @@ def open_card(gpu: str | os.PathLike[str]) -> Card:
     if name in NAMES and not path.is_file():
         return _card(json.dumps(_CARDS["common"] | _CARDS["cards"][name]))
     if not path.is_file():
+        hint = suggestion(name, NAMES)
+        if not hint.startswith("Did"):
+            hint = "`convtune doctor` writes such a file."
         raise OptionError(
-            f"{os.fspath(gpu)!r} is neither a description file nor a known GPU ({', '.join(NAMES)}). "
-            + (
-                hint
-                if (hint := suggestion(name, NAMES)).startswith("Did")
-                else "`convtune doctor` writes such a file."
-            )
+            f"{os.fspath(gpu)!r} is neither a description file nor a known GPU "
+            f"({', '.join(NAMES)}). {hint}"
         )
     try:
         return _card(json.dumps(_read(path)))
