@@ -1,0 +1,1 @@
+"""Records outside the process: files, `cache_dir` and other ranks."""
