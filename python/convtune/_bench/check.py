@@ -102,7 +102,7 @@ class _Checker:
         wanted = [i for i, t in enumerate(operands) if t is not None and t.requires_grad]
 
         def gradients(cls: type, tensors: Sequence[Any], dy: Tensor) -> dict[int, Tensor]:
-            leaves = [
+            leaves: list[Any] = [
                 t if t is None else t.detach().requires_grad_(i in wanted)
                 for i, t in enumerate(tensors)
             ]

@@ -18,7 +18,7 @@ from typing import Any
 from convtune._errors import Error, OptionError, WorkspaceError
 
 OUT_OF_MEMORY, NO_PLAN_FITS, WRONG = "out of memory", "no plan fits", "wrong results"
-TOO_SLOW, BAD_INPUT, FAILED = "too slow", "bad input", "failed"
+TOO_SLOW, BAD_INPUT, FAILED, INTERRUPTED = "too slow", "bad input", "failed", "interrupted"
 
 
 class ChildError(Error):

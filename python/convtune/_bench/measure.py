@@ -30,7 +30,7 @@ def machine(device: str) -> dict[str, Any]:
     about = {"device": device, "torch": str(torch.__version__), "convtune": convtune.__version__}
     if device == "cuda":
         return about | {"name": cuda.device_name(), "cudnn": torch.backends.cudnn.version()}
-    name = f"{_devices.host().environment['model']}, {torch.get_num_threads()} threads"
+    name = f"{_devices.host().environment['model']}, {torch.get_num_threads()} thread(s)"
     return about | {"name": name}
 
 
@@ -71,7 +71,7 @@ def torch_scratch_bytes(step: Callable[[], object], device: str) -> int:
     """The most that any of torch's convolutions takes from its allocator, beyond its results."""
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         step()
-    events = profile.kineto_results.events()  # type: ignore[union-attr]
+    events = profile.kineto_results.events()
     changes = sorted(
         (
             (event.start_ns(), event.nbytes())
@@ -99,6 +99,11 @@ def _proc_bytes(file: str, label: str) -> int:
 
 def resident_bytes() -> int:
     return _proc_bytes("self/status", "VmRSS")
+
+
+def data_bytes() -> int:
+    """What counts against RLIMIT_DATA."""
+    return _proc_bytes("self/status", "VmData")
 
 
 def peak_memory_bytes(device: str) -> int:

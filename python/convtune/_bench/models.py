@@ -3,12 +3,14 @@
 import dataclasses
 import importlib
 import inspect
+import math
 import os
 import runpy
 import sys
 import warnings
 from collections.abc import Sequence
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -72,6 +74,14 @@ def convolutions(model: nn.Module) -> dict[str, _ConvNd]:
     }
 
 
+def random_tensor(shape: Sequence[int], dtype: str, channels_last: bool, device: str) -> Tensor:
+    if math.prod(shape) >= 2**60:
+        raise OptionError(f"A tensor of {shape_text(shape)} overflows 64 bits. Give smaller sizes.")
+    layout = _LAYOUTS.get(len(shape)) if channels_last else None
+    tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=device, memory_format=layout)
+    return tensor.normal_()
+
+
 @dataclasses.dataclass(frozen=True)
 class Workload:
     model: str
@@ -107,10 +117,7 @@ class Workload:
         return (self.batch, first.in_channels, *sizes)
 
     def input(self, model: nn.Module, device: str) -> Tensor:
-        shape = self.input_shape(model)
-        layout = _LAYOUTS.get(len(shape)) if self.channels_last else None
-        dtype = getattr(torch, self.dtype)
-        return torch.empty(shape, dtype=dtype, device=device, memory_format=layout).normal_()
+        return random_tensor(self.input_shape(model), self.dtype, self.channels_last, device)
 
     def problems(self, model: nn.Module) -> list[Found]:
         found = find_problems(model, [self.input(model, "meta")], not self.inference)
@@ -142,7 +149,8 @@ class Step:
             raise OptionError("No output of the model has a gradient. Pass --inference.")
         torch.stack(losses).sum().backward()
         # What SGD does, at a rate of zero, so that the weights neither drift nor overflow.
-        if trained := [p for p in self.model.parameters() if p.grad is not None]:
+        trained: list[Any] = [p for p in self.model.parameters() if p.grad is not None]
+        if trained:
             with torch.no_grad():
                 torch._foreach_add_(trained, [p.grad for p in trained], alpha=0)
         self.model.zero_grad()

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from convtune._sizes import seconds_text, size_text
 
@@ -16,6 +16,20 @@ class Point(NamedTuple):
     ringed: bool
 
 
+def _label(axes: Any, points: Sequence[Point], colours: dict[str, Any]) -> None:
+    """A label that would cover another moves up, until it does not."""
+    placed: list[tuple[float, float]] = []
+    for point in sorted((p for p in points if p.label), key=lambda p: p.seconds):
+        at = (point.workspace_bytes, point.seconds)
+        x, y = axes.transData.transform(at) * 72 / axes.figure.dpi
+        rise = 0
+        while any(abs(x - a) < 50 and abs(y + rise - b) < 9 for a, b in placed):
+            rise += 1
+        placed.append((x, y + rise))
+        colour = colours[point.series]
+        axes.annotate(point.label, at, (9, rise - 3), textcoords="offset points", c=colour, size=8)
+
+
 def time_against_workspace(
     points: Sequence[Point], title: str, time_name: str, ring_name: str, path: Path
 ) -> None:
@@ -25,18 +39,13 @@ def time_against_workspace(
     figure = Figure(figsize=(8, 5), layout="constrained")
     axes = figure.subplots()
     markers = itertools.cycle("sD^ovP")
-    for number, series in enumerate(dict.fromkeys(point.series for point in points)):
+    colours = {}
+    for series in dict.fromkeys(point.series for point in points):
         own = [point for point in points if point.series == series]
         sizes, times = [p.workspace_bytes for p in own], [p.seconds for p in own]
-        colour = axes.plot(sizes, times, next(markers), label=series)[0].get_color()
-        for point in own:
-            # Neighbouring series often land together, so their labels go to opposite sides.
-            offset = (8, 5) if number % 2 else (8, -11)
-            at = (point.workspace_bytes, point.seconds)
-            axes.annotate(point.label, at, offset, textcoords="offset points", color=colour, size=8)
-    for point in (point for point in points if point.ringed):
-        at = (point.workspace_bytes, point.seconds)
-        axes.plot(*at, "ko", markersize=14, fillstyle="none", label=ring_name)
+        colours[series] = axes.plot(sizes, times, next(markers), label=series)[0].get_color()
+    if ringed := [(point.workspace_bytes, point.seconds) for point in points if point.ringed]:
+        axes.plot(*zip(*ringed, strict=True), "ko", ms=14, fillstyle="none", label=ring_name)
 
     sizes = [point.workspace_bytes for point in points] or [0]
     # Logarithmic, with a place for plans that need no workspace.
@@ -56,4 +65,5 @@ def time_against_workspace(
     axes.grid(alpha=0.3)
     if points:
         axes.legend()
+    _label(axes, points, colours)
     figure.savefig(path, dpi=120)

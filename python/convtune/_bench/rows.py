@@ -65,3 +65,7 @@ class Result:
     step_seconds: list[float] = dataclasses.field(default_factory=list)
     convolution_seconds: list[float] = dataclasses.field(default_factory=list)
     figures: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def checked(self) -> bool:
+        return "worst_error" in self.figures

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
 from convtune._bench import measure
-from convtune._bench.child import BAD_INPUT, Child, ChildError
+from convtune._bench.child import BAD_INPUT, INTERRUPTED, Child, ChildError
 from convtune._bench.models import Workload
 from convtune._bench.rows import Result, Row
 
@@ -52,6 +52,13 @@ class Runner:
                         result.figures |= self._children[index].call("first_step")
                         waiting.append(index)
             self._finish(waiting)
+        except KeyboardInterrupt:
+            # Rows that are done may have taken minutes, and are worth showing.
+            if not any(result.checked for result in self._results):
+                raise
+            for index, result in enumerate(self._results):
+                if result.status == "ok" and not result.checked:
+                    self._results[index] = Result(result.row, INTERRUPTED)
         finally:
             for child in self._children.values():
                 child.close()
@@ -86,9 +93,8 @@ class Runner:
     def _finish(self, group: Sequence[int]) -> None:
         for turn in range(self.steps):
             # Each round starts with another row, so that none always follows the same one.
-            for index in (
-                (*group[turn % len(group) :], *group[: turn % len(group)]) if group else ()
-            ):
+            for place in range(len(group)):
+                index = group[(turn + place) % len(group)]
                 result = self._results[index]
                 self.announce(f"{result.row.label}: step {turn + 1} of {self.steps}")
                 if child := self._children.get(index):

@@ -47,7 +47,7 @@ def entries(results: Sequence[Result]) -> list[Entry]:
 
 
 def recommend(rows: Sequence[Entry]) -> Entry | None:
-    """The smallest cap within 2% of convtune's best time. Splitting is the default, and wins ties."""
+    """The smallest cap within 2% of convtune's best time. Splitting, the default, wins ties."""
     tuned = [row for row in rows if row["kind"] in ("split", "unsplit") and row["status"] == "ok"]
     if not tuned:
         return None

@@ -81,4 +81,6 @@ class Worker:
             }
         else:
             figures["workspace_bytes"] = measure.torch_scratch_bytes(self.step, self.device)
+        # Torch keeps the plans it has. This only spares it a search for each float64 reference.
+        torch.backends.cudnn.benchmark = False
         return figures | {"worst_error": check(self.step.model, self.step)}

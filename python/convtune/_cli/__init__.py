@@ -1,13 +1,12 @@
 """The `convtune` command. Commands import torch only when they run, so that help is quick."""
 
-import argparse
 from collections.abc import Sequence
 
 import convtune
-from convtune._cli import bench
+from convtune._cli import bench, cache, doctor, explain, plan, tune
 from convtune._cli.running import Parser, run
 
-_COMMANDS = (bench,)
+_COMMANDS = (plan, bench, explain, tune, cache, doctor)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -19,8 +18,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=about, description=about)
         module.add_arguments(command)
         command.set_defaults(command=module.run)
-
-    def dispatch(args: argparse.Namespace) -> int | None:
-        return args.command(args)
-
-    return run(parser, dispatch, arguments)
+    return run(parser, lambda args: args.command(args), arguments)

@@ -71,6 +71,11 @@ def shape(text: str) -> tuple[int, ...]:
     return values
 
 
+def shapes(text: str) -> list[tuple[int, ...]]:
+    """Commas separate shapes if x separates their sizes."""
+    return listed(shape)(text) if "x" in text.lower() else [shape(text)]
+
+
 @reader
 def cap(text: str) -> int | None:
     """None for the most that memory allows."""
@@ -186,6 +191,13 @@ def workload(args: argparse.Namespace) -> "Workload":
     return Workload(
         args.model, batch, args.size, args.shape, args.dtype, args.channels_last, args.inference
     )
+
+
+def options(args: argparse.Namespace, owner: str, *reserved: str) -> dict[str, Any]:
+    for name, _ in args.option:
+        if name in reserved:
+            raise OptionError(f"{owner} sets {name} itself, so leave it out of --option.")
+    return dict(args.option)
 
 
 def forget_ambient_cap() -> None:

@@ -55,4 +55,6 @@ def run(args: argparse.Namespace) -> int:
     if args.plot:
         summary.plot(entries, title, args.plot)
     statuses = {result.status for result in results}
+    if child.INTERRUPTED in statuses:
+        raise KeyboardInterrupt
     return int("ok" not in statuses or bool(statuses & {child.WRONG, child.FAILED}))

@@ -6,7 +6,17 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from convtune import _libraries
+from convtune._choices import Choice
 from convtune._errors import like
+
+
+def choice_data(choice: Choice) -> dict[str, object]:
+    return {name: value for name, value in vars(choice).items() if name != "candidates"}
+
+
+def cudnn_version() -> str:
+    return _libraries.cudnn_version_text(_libraries.cudnn().version)
 
 
 def write_json(data: object, path: Path) -> None:

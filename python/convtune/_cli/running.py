@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from convtune._bench.child import OUT_OF_MEMORY, status_of
 from convtune._errors import Error, suggestion
 
 _EXTRA = ("torch", "torchvision", "matplotlib")
@@ -24,7 +25,7 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise _UsageError(f"{message.rstrip('.')}. See `{self.prog} --help`.".replace("?.", "?"))
 
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:  # type: ignore[override]
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """Refuses what is unknown here, where the command's own options can be suggested."""
         namespace, unknown = super().parse_known_args(args, namespace)
         if unknown:
@@ -38,6 +39,8 @@ def _say(prefix: str, message: object) -> None:
 
 
 def _explain(error: Exception) -> str:
+    if status_of(error) == OUT_OF_MEMORY:
+        return f"Out of memory, so try a smaller input. {error}"
     if isinstance(error, Error):
         return str(error)
     if isinstance(error, ImportError) and (name := str(error.name).partition(".")[0]) in _EXTRA:

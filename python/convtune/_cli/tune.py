@@ -1,0 +1,173 @@
+"""Search a model's problems ahead of time, and save the records."""
+
+import argparse
+import datetime
+import math
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import convtune
+from convtune import _native, _settings
+from convtune._bench.rows import cap_options
+from convtune._cli import arguments, output
+from convtune._geometry import Geometry
+from convtune._saved import environments, files
+from convtune._saved.format import digest
+from convtune._vocabulary import DTYPES, INPUTS, W, Y
+
+if TYPE_CHECKING:
+    from convtune._torch.plan import Found
+
+_SEARCHING = {"cudnn_conv_algo_search": "EXHAUSTIVE", "frozen": False, "deterministic": False}
+# The cache is bounded, and must not evict what has not been saved.
+_SEARCHES_PER_SAVE = 256
+_LONGEST_WAIT = datetime.timedelta(days=1)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_model(parser)
+    parser.add_argument(
+        "--shapes",
+        type=arguments.shapes,
+        nargs="+",
+        required=True,
+        help="the input's shapes, such as 8x3x224x224 1x3x512x512",
+    )
+    parser.add_argument(
+        "-o", "--output", type=arguments.output_path, required=True, help="the file to add to"
+    )
+    parser.add_argument(
+        "--caps", type=arguments.listed(arguments.cap), help="budgets to search under (the default)"
+    )
+    arguments.add_device(parser)
+    parser.add_argument(
+        "--threads", type=arguments.count, help="CPU threads; records hold only for that many"
+    )
+    arguments.add_options(parser)
+
+
+class _Job:
+    """This process's place among those that torchrun started, if it did."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = 0, 1
+        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            from torch import distributed
+
+            store, self.rank, self.size = next(distributed.rendezvous("env://"))
+            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+            self._store = distributed.PrefixStore(f"convtune/tune/{attempt}", store)
+
+    def meet_at_first_rank(self) -> None:
+        if self.rank:
+            self._store.set(str(self.rank), "saved")
+        elif self.size > 1:
+            self._store.wait([str(rank) for rank in range(1, self.size)], _LONGEST_WAIT)
+
+
+def _work(found: "Found") -> float:
+    shapes = found.problem.shapes
+    return math.prod(shapes[Y]) * math.prod(shapes[W][1:])
+
+
+def _search(found: "Found", device: str) -> None:
+    import torch
+
+    from convtune._torch import backends
+    from convtune._torch.layer import Layer
+
+    p = found.problem
+    dtype = getattr(torch, DTYPES[p.dtype])
+    axes = (tuple(each) for each in (p.stride, p.pre_padding, p.post_padding, p.dilation))
+    geometry = Geometry._make((*axes, p.groups, p.transposed))
+    a, b = (
+        torch.empty_strided(p.shapes[i], p.strides[i], dtype=dtype, device=device).normal_()
+        for i in INPUTS[p.direction]
+    )
+    layer = Layer(p.shapes[0], p.shapes[1], geometry, dtype, a.device, p.channels_last)
+    layer.compute(p.direction, a, b, backends.resolve(found.options, layer.host).policy)
+
+
+def _set_up(args: argparse.Namespace) -> str:
+    import torch
+
+    from convtune._bench import measure
+    from convtune._torch import cuda
+
+    if args.threads:
+        torch.set_num_threads(args.threads)
+    device = measure.choose_device(args.device)
+    if device == "cuda":
+        cuda.select(int(os.environ.get("LOCAL_RANK", "0")) % cuda.device_count())
+    return device
+
+
+def _settings_to_search(args: argparse.Namespace) -> Sequence[dict[str, Any]]:
+    options = arguments.options(args, "tune", *_SEARCHING) | _SEARCHING
+    if args.caps is None:
+        return [options]
+    arguments.options(args, "--caps", "max_workspace", "cudnn_conv_use_max_workspace")
+    arguments.forget_ambient_cap()
+    return [options | cap_options(cap) for cap in args.caps]
+
+
+def run(args: argparse.Namespace) -> None:
+    all_settings = _settings_to_search(args)
+    from convtune._bench.models import Step, Workload
+
+    device, job = _set_up(args), _Job()
+    if args.output.exists() and args.output.stat().st_size:
+        convtune.cache.load(args.output)
+    workloads = [
+        Workload(args.model, 1, None, shape, args.dtype, args.channels_last, args.inference)
+        for shapes in args.shapes
+        for shape in shapes
+    ]
+    model = workloads[0].build(device)
+    problems = {
+        digest("", found.problem, found.options): found
+        for workload in workloads
+        for found in workload.problems(model)
+    }
+    ours = sorted(problems.values(), key=_work, reverse=True)[job.rank :: job.size]
+
+    tasks = [(found, settings) for found in ours for settings in all_settings]
+    steps = [(w, settings) for w in workloads for settings in all_settings if job.rank == 0]
+    with (
+        output.progress(len(tasks) + len(steps), shown=job.rank == 0) as announce,
+        _settings.searching_every_size(),
+    ):
+        try:
+            for number, (found, settings) in enumerate(tasks, start=1):
+                announce(str(found.problem))
+                with convtune.override(**settings):
+                    _search(found, device)
+                if number % _SEARCHES_PER_SAVE == 0:
+                    convtune.cache.save(args.output)
+        finally:
+            convtune.cache.save(args.output)
+        if job.size > 1:
+            searches = convtune.stats().searches
+            print(f"Rank {job.rank} took {len(ours)} problems and made {searches} searches.")
+        job.meet_at_first_rank()
+        if job.rank:
+            return
+
+        # Real tensors can have layouts that meta ones did not, and ranks on other machines may
+        # have saved to other disks. A real step searches whatever is still missing.
+        if job.size > 1:
+            convtune.cache.load(args.output)
+        convtune.convert(model)
+        for workload, settings in steps:
+            announce("a whole step")
+            with convtune.override(**settings), convtune.enable():
+                Step(model, workload.input(model, device))()
+    convtune.cache.save(args.output)
+
+    here = {snapshot.environment for snapshot in _native.snapshots() if snapshot.choices}
+    print(
+        f"{len(problems)} problems; this process made {convtune.stats().searches} searches. "
+        f"{args.output} holds {len(files.read(args.output))} records.\n"
+        f"They were tuned for {'; '.join(map(environments.describe, sorted(here)))}."
+    )

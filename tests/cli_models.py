@@ -1,0 +1,42 @@
+"""Small models for the command line's tests, which name them as cli_models:function."""
+
+import os
+import signal
+
+import torch
+from torch import nn
+
+
+def small():
+    return nn.Sequential(
+        nn.Conv2d(3, 8, 3, padding=1),
+        nn.BatchNorm2d(8),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(8, 8, 3, stride=2, groups=2, bias=False),
+        nn.ConvTranspose2d(8, 4, 2, stride=2),
+    )
+
+
+def wide():
+    return nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), nn.Conv2d(64, 64, 1))
+
+
+def troubled():
+    """Meets another kind of trouble under each cap."""
+
+    def trouble(module, args, out):
+        print("What a model prints is not taken for a result.")
+        cap_mib = hasattr(module, "options") and module.options.max_workspace >> 20
+        if cap_mib == 2:
+            torch.empty(2**60, dtype=torch.uint8)
+        if cap_mib == 4:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return out * 1.01 if cap_mib == 3 else out
+
+    model = small()
+    model[3].register_forward_hook(trouble)
+    return model
+
+
+def no_convolution():
+    return nn.ReLU()
