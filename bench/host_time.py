@@ -1,0 +1,104 @@
+"""Times a cached call on a tiny tensor, where the host's work is all there is, beside nn.Conv2d."""
+
+import argparse
+import contextlib
+import copy
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import convtune
+import torch
+from convtune import _settings
+from convtune._bench import measure
+from convtune._cli import arguments, output, running
+from convtune._errors import RunError
+from convtune._report import shape_text, table_text
+from convtune._sizes import seconds_text, size_text
+from torch import Tensor, nn
+
+# The input's shape, the output's channels and the kernel's size.
+LAYERS = (((1, 1, 4, 4), 1, 3), ((1, 4, 8, 8), 4, 3), ((2, 8, 8, 8), 8, 1))
+MODES = ("forward, no grad", "forward", "forward and backward")
+ROUTES = ("nn.Conv2d", "convtune.Conv2d", "enable()")
+
+
+def call_for(mode: str, layer: nn.Conv2d, x: Tensor) -> Callable[[], object]:
+    if mode != "forward and backward":
+        return lambda: layer(x)
+    grad, leaves = torch.randn_like(layer(x)), (x, layer.weight)
+    return lambda: torch.autograd.grad(layer(x), leaves, grad)
+
+
+def measure_layer(
+    stock: nn.Conv2d, x: Tensor, mode: str, args: argparse.Namespace
+) -> dict[str, Any]:
+    layers = (stock, convtune.convert(copy.deepcopy(stock)), stock)
+    calls = dict(zip(ROUTES, (call_for(mode, layer, x) for layer in layers), strict=True))
+    times: dict[str, list[float]] = {route: [] for route in ROUTES}
+    for _ in range(args.rounds):
+        for route, call in calls.items():
+            with (
+                convtune.enable() if route == "enable()" else contextlib.nullcontext(),
+                torch.set_grad_enabled(mode != "forward, no grad"),
+            ):
+                measure.timed(call, x.device.type, 10)
+                before = convtune.stats()
+                times[route].append(measure.timed(call, x.device.type, args.calls))
+                after = convtune.stats()
+            cached = after.cache_hits - before.cache_hits >= args.calls
+            if after.searches != before.searches or cached != (route != "nn.Conv2d"):
+                raise RunError(f"The calls through {route} were not the ones meant to be timed.")
+    # Whatever else the machine does can only add time.
+    best = {route: min(times[route]) for route in ROUTES}
+    return {
+        "seconds": best,
+        "ratio": {route: best[route] / best[ROUTES[0]] for route in ROUTES[1:]},
+    }
+
+
+def cells(row: dict[str, Any]) -> list[str]:
+    times = [seconds_text(row["seconds"][ROUTES[0]])]
+    times += [f"{seconds_text(row['seconds'][r])} ({row['ratio'][r]:.2f}x)" for r in ROUTES[1:]]
+    plans = f"{', '.join(row['engines'])}; {size_text(row['workspace_bytes'])}"
+    return [row["device"], row["layer"], row["mode"], *times, plans]
+
+
+def main(args: argparse.Namespace) -> None:
+    first = measure.choose_device(args.device)
+    devices = [first] if args.device else list(dict.fromkeys((first, "cpu")))
+    rows = []
+    cases = [(device, layer, mode) for device in devices for layer in LAYERS for mode in MODES]
+    with output.progress(len(cases)) as announce, _settings.searching_every_size():
+        for device, (shape, channels, size), mode in cases:
+            stock = nn.Conv2d(shape[1], channels, size, padding=size // 2, bias=False).to(device)
+            x = torch.randn(shape, device=device, requires_grad=True)
+            name = f"{shape_text(shape)} * {shape_text(stock.weight.shape)}"
+            announce(f"{name}, {mode}")
+            if mode == MODES[0]:
+                convtune.cache.clear()
+            row = {"device": device, "layer": name, "mode": mode}
+            row |= measure_layer(stock, x, mode, args)
+            engines = [choice.engine.split()[0] for choice in convtune.choices()]
+            rows.append(
+                row | {"engines": engines, "workspace_bytes": measure.chosen_workspace_bytes()}
+            )
+
+    machines = [measure.machine(device) for device in devices]
+    table = table_text(("device", "layer", "call", *ROUTES, "engines; workspace"), map(cells, rows))
+    names = "; ".join(machine["name"] for machine in machines)
+    text = f"Time of one call in the fastest turn, and its ratio to nn.Conv2d's\n{names}\n\n{table}"
+    output.show(text, {"machines": machines, "rows": rows}, args.json)
+
+
+def parser() -> running.Parser:
+    parser = running.Parser(description=__doc__)
+    parser.add_argument("--rounds", type=arguments.count, default=40, help="turns each (40)")
+    parser.add_argument("--calls", type=arguments.count, default=50, help="in a turn (50)")
+    arguments.add_device(parser)
+    arguments.add_json(parser)
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(running.run(parser(), main))

@@ -1,0 +1,244 @@
+"""The benchmarks' workings. Nothing here depends on how long anything takes."""
+
+import importlib
+import json
+import subprocess
+from pathlib import Path
+
+import convtune
+import pytest
+import torch
+from cli_models import small
+from convtune._bench import measure, runner, summary
+from convtune._bench.check import check
+from convtune._bench.child import Child, ChildError
+from convtune._bench.models import Step, Workload
+from convtune._bench.rows import KINDS, Result, Row, rows_for
+from convtune._cli import main, running
+from convtune._torch.layer import Layer
+from torch import nn
+
+BENCH = Path(__file__).resolve().parents[1] / "bench"
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(BENCH)
+    return importlib.import_module
+
+
+def run_script(module, capsys, command):
+    assert running.run(module.parser(), module.main, [*command.split(), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_every_row_is_timed_or_says_why_not(capsys, tmp_path):
+    data, plot = tmp_path / "rows.json", tmp_path / "rows.png"
+    command = "bench cli_models:troubled --batch 2 --size 12 --caps 1MiB,2MiB,3MiB,4MiB --steps 3"
+    more = f"--rows split --conv-time --device cpu --json {data} --plot {plot}"
+    assert main(f"{command} {more}".split()) == 1
+    stock, tuned, *others = json.loads(data.read_text())["rows"]
+
+    assert [row["status"] for row in others] == ["out of memory", "wrong results", "out of memory"]
+    assert not any("step_seconds" in row or "first_step_seconds" in row for row in others)
+    assert len(stock["step_seconds"]) == len(tuned["step_seconds"]) == 3
+    assert tuned["speed_over_torch"] == stock["median_seconds"] / tuned["median_seconds"]
+    assert tuned["searches"] == 8 and tuned["search_workspace_bytes"] <= 2**20
+    for row in (stock, tuned):
+        assert min(row["peak_memory_bytes"], row["convolution_seconds"], row["worst_error"]) > 0
+    out = capsys.readouterr().out
+    assert "the output of 3 is off by" in out and "within 2% of the best is 1 MiB" in out
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_wrong_shape_ends_the_benchmark(capsys):
+    assert main(["bench", "cli_models:small", "--shape", "1x5x8x8", "--rows", "torch"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "does not run on an input of 1x5x8x8" in line
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("fault", [None, "output", "input gradient", "weight gradient"])
+def test_the_check_catches_one_wrong_element(fault, dtype, monkeypatch):
+    compute = Layer.compute
+
+    def faulty(self, direction, *args):
+        result = compute(self, direction, *args)
+        what = ("output", "input gradient", "weight gradient")[direction]
+        if what == fault and self.geometry.groups == 2:
+            result[-1, -1, 1, 1] += result.abs().max()
+        return result
+
+    monkeypatch.setattr(Layer, "compute", faulty)
+    model = convtune.convert(small().to(dtype))
+    step = Step(model, torch.randn(3, 3, 12, 12, dtype=dtype))
+    if fault is None:
+        assert check(model, step) <= 64 * torch.finfo(dtype).eps
+    else:
+        with pytest.raises(ChildError, match=f"the {fault} of 3 is off by"):
+            check(model, step)
+
+
+def test_the_check_takes_a_batch_in_chunks(monkeypatch):
+    monkeypatch.setattr("convtune._bench.check._CHUNK_ELEMENTS", 1)
+    layer = nn.Conv1d(2, 3, 4, padding="same", padding_mode="reflect")
+    model = convtune.convert(nn.Sequential(nn.utils.parametrizations.weight_norm(layer)))
+    assert 0 < check(model, Step(model, torch.randn(3, 2, 16, requires_grad=True))) < 1e-5
+
+
+def test_the_check_does_not_pass_for_want_of_evidence():
+    model = small()
+    with pytest.raises(ChildError, match="no convolution"):
+        check(model, Step(model, torch.full((2, 3, 12, 12), torch.nan)))
+
+
+def test_torchs_scratch_is_measured():
+    # In float64 torch unfolds the input: a row for each of a filter's 4 * 5 * 5 elements.
+    x, w = torch.randn(1, 4, 36, 36).double(), torch.randn(64, 4, 5, 5).double()
+    assert measure.torch_scratch_bytes(lambda: torch.conv2d(x, w), "cpu") == 100 * 32 * 32 * 8
+
+
+def test_a_gpu_gets_the_rows_of_cudnn_benchmark():
+    rows = rows_for([2**25, None], KINDS, "cuda")
+    assert [row.kind for row in rows] == ["torch", "benchmark", "wscap", *["split", "unsplit"] * 2]
+    caps = [row.environment().get("CUDNN_CONV_WSCAP_DBG") for row in rows]
+    assert caps == [None, None, "32", None, None, None, None]
+    assert [row.kind for row in rows_for([2**25], ["wscap", "split"], "cpu")] == ["torch", "split"]
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """What a runner asks of its rows, which here have no processes."""
+    calls = []
+
+    class Scripted:
+        def __init__(self, cls, row, *args, environment):
+            self.kind = row["kind"]
+
+        def call(self, method):
+            calls.append((method, self.kind))
+            if self.kind == "unsplit":
+                raise KeyboardInterrupt
+            return (
+                1.0
+                if method == "timed_step"
+                else {"peak_memory_bytes": 2**30}
+                | ({"worst_error": 0} if method == "finish" else {})
+            )
+
+        wait = close = lambda self: None
+
+    monkeypatch.setattr(runner, "Child", Scripted)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("device", "free_gib", "order"),
+    [("cpu", 64, "tsst"), ("cpu", 1, "ttss"), ("cuda", 64, "ttss")],
+)
+def test_rows_take_turns_while_memory_allows(device, free_gib, order, calls, monkeypatch):
+    monkeypatch.setattr(measure, "free_bytes", lambda device: free_gib << 30)
+    runner.Runner(Workload("m"), device, 2, False, len).run([Row("torch"), Row("split")])
+    assert "".join(kind[0] for method, kind in calls if method == "timed_step") == order
+
+
+def test_finished_rows_outlive_an_interruption(calls):
+    rows = [Row("torch"), Row("unsplit"), Row("split")]
+    results = runner.Runner(Workload("m"), "cuda", 1, False, len).run(rows)
+    assert [result.status for result in results] == ["ok", "interrupted", "interrupted"]
+
+
+def test_the_smallest_cap_within_noise_is_recommended():
+    figures = {"first_step_seconds": 30}
+    results = [
+        Result(Row("torch"), step_seconds=[3], figures=figures),
+        Result(Row("split", None), step_seconds=[1, 10, 99], figures=figures),
+        Result(Row("unsplit", 64), step_seconds=[10.1], figures=figures),
+        Result(Row("split", 64), step_seconds=[10.19], figures=figures),
+        Result(Row("split", 32), step_seconds=[10.21], figures=figures),
+        Result(Row("split", 16), "wrong results"),
+    ]
+    rows = summary.entries(results)
+    assert summary.recommend(rows)["label"] == "convtune 64 B"
+    assert (rows[1]["first_step_in_steps"], rows[1]["speed_over_torch"]) == (3, 0.3)
+    assert summary.recommend(rows[:1]) is None
+
+
+def test_a_child_that_overruns_is_given_up():
+    with Child("threading:Event") as child:
+        child.wait()
+        with pytest.raises(ChildError) as caught:
+            child.call("wait", timeout_seconds=0.1)
+    assert caught.value.status == "too slow"
+
+
+def test_layers_runs_the_cases_asked_for(script, capsys):
+    data = run_script(script("layers"), capsys, "--only 7,33x16x1 --device cpu")
+    first, second = (case["torch_seconds"] / case["convtune_seconds"] for case in data["cases"])
+    assert data["geometric_mean"] == pytest.approx((first * second) ** 0.5)
+
+
+def test_layers_refuses_to_time_wrong_results(script, monkeypatch):
+    layers = script("layers")
+    (case,) = layers.load_cases(layers.parser().parse_args(["--only", "51x51", "--batch", "1"]))
+    assert (case["input"], case["output"]) == ([1, 1, 572, 572], (1, 1, 522, 522))
+    assert "memory" in layers.reason_to_skip(case, 2**20, 1e20)
+
+    monkeypatch.setattr(layers.resource, "setrlimit", lambda *args: None)
+    bench = layers.Bench("cpu", 2**20, False, False)
+    bench.start(case | {"input": [1, 1, 52, 52], "output": [1, 1, 2, 2]})
+    monkeypatch.setattr(Layer, "dense", lambda self, _, tensor: tensor * 1.01)
+    with pytest.raises(ChildError, match="the output differs"):
+        bench.compare()
+
+
+def test_host_time_covers_each_route(script, capsys):
+    rows = run_script(script("host_time"), capsys, "--rounds 1 --calls 2 --device cpu")["rows"]
+    assert len(rows) == 9
+    for row in rows:
+        seconds = row["seconds"]
+        assert row["ratio"] == {r: seconds[r] / seconds["nn.Conv2d"] for r in list(seconds)[1:]}
+        assert len(row["engines"]) == (3 if "backward" in row["mode"] else 1)
+
+
+def test_changing_shapes_searches_only_the_first_sizes(script, capsys):
+    data = run_script(script("changing_shapes"), capsys, "--lengths 12 --shapes 20 --device cpu")
+    assert 0 < data["audio"]["searches"] < 4 * 12
+    assert [row["cache_entries"] for row in data["growth"]] == [1, 4, 8, 10, 12, 16, 20]
+
+
+def test_planning_gap_tells_another_card_from_the_same(script, gpu, capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr("convtune._devices.gpu", lambda ordinal: gpu.places[ordinal])
+    path = tmp_path / "card.json"
+    path.write_text(gpu.places[0].engines.describe_device())
+    data = run_script(script("planning_gap"), capsys, f"cli_models:wide --size 56 --gpus {path} t4")
+    assert set(data["differences"][str(path)].values()) == {0}
+    assert data["differences"]["t4"]["engine and knobs"] > 0
+
+
+def test_gpu_targets_can_be_met_missed_or_unmeasured(script):
+    targets = script("gpu_targets")
+    rows = [
+        {"label": Row(kind, cap).label, "median_seconds": step, "convolution_seconds": part}
+        for kind, cap, step, part in (
+            ("benchmark", None, 10, 4),
+            ("split", 2**25, 11, 5),
+            ("unsplit", 2**25, 14, 8),
+            ("split", None, 10.1, 4),
+        )
+    ]
+    verdicts = [targets.judge(target, rows)[-1] for target in targets.TARGETS]
+    assert verdicts == ["met", "met", "MISSED", "not measured", "MISSED"]
+
+
+def test_the_gpu_check_goes_on_after_a_failure(tmp_path):
+    # Stand-ins for the tools, in which only the tests fail.
+    tools = {"cmake": "true", "python3": 'case "$*" in *tests/gpu*) exit 3;; -c*) echo True;; esac'}
+    for name, body in tools.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    command = [BENCH / "gpu_check.sh", tmp_path / "out"]
+    done = subprocess.run(command, env={"PATH": f"{tmp_path}:/usr/bin:/bin"}, capture_output=True)
+    report = (tmp_path / "out/report.txt").read_text()
+    assert done.returncode == 1
+    assert "GPU tests: FAILED with status 3" in report and "reported layers: ok" in report
