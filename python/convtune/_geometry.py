@@ -1,6 +1,7 @@
 """A layer's arguments in one form. Plain Python, so that torch.compile can trace it."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from convtune import _native
@@ -20,8 +21,9 @@ class Geometry(NamedTuple):
 
 
 def _is_integer(value: Any) -> bool:
-    return not isinstance(value, (bool, float, str)) and (
-        isinstance(value, int) or hasattr(value, "__index__")
+    # The size of a traced tensor is an `int` to torch.compile, and a SymInt to other tracers.
+    return type(value) is not bool and (
+        isinstance(value, int) or type(value).__name__ == "SymInt" or isinstance(value, Integral)
     )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence as _Sequence
 
 from torch import Tensor as _Tensor
+from torch.jit._builtins import _register_builtin
 
 from convtune._options import OptionsLike as _OptionsLike
 from convtune._options import text_of as _text_of
@@ -107,3 +108,8 @@ def conv_transpose3d(
     """As `torch.nn.functional.conv_transpose3d`."""
     arguments = (3, stride, padding, output_padding, dilation, groups)
     return _convolve(input, weight, bias, arguments, _text_of(options))
+
+
+# TorchScript compiles a call without `options` to torch's own convolution.
+for _name in __all__:
+    _register_builtin(globals()[_name], f"aten::{_name}")

@@ -1,5 +1,6 @@
 """A call's arguments: whether convtune can run them, and torch's answer when it cannot."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -33,6 +34,23 @@ class Shaped(NamedTuple):
     output: Sizes
     # Rows of zeros to append to the input, where `output_padding` reaches a whole stride.
     missing_rows: Sizes
+
+
+def _integers(value: Any) -> Any:
+    if isinstance(value, (tuple, list)):
+        return tuple(map(_integers, value))
+    if isinstance(value, (int, torch.SymInt, torch.fx.Proxy)) or not hasattr(value, "__index__"):
+        return value
+    try:
+        return operator.index(value)
+    except TypeError:
+        return value
+
+
+def with_integers(arguments: tuple[Any, ...]) -> Arguments:
+    """With tuples for lists, and Python's integers for NumPy's and for tensors."""
+    # A trace records the tensors that stand for sizes.
+    return Arguments(*(arguments if torch._C._is_tracing() else map(_integers, arguments)))
 
 
 def shape_call(input: Tensor, weight: Tensor, bias: Tensor | None, a: Arguments) -> Shaped | None:

@@ -1,6 +1,5 @@
 """Converts a model in place by changing its modules' classes, which keeps all else about them."""
 
-import functools
 from typing import Any, TypeVar
 
 from torch import nn
@@ -9,34 +8,11 @@ from torch.nn.utils import parametrize
 
 from convtune import _notes
 from convtune._errors import OptionError
-from convtune._options import as_options, merged
-from convtune._torch.modules import TUNED, Tuned, TunedPlain, TunedTransposed
+from convtune._options import as_options, from_text, merged, text_of
+from convtune._torch.modules import PLAIN, Tuned, stock_class, tuned_class
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_PLAIN = {tuned: plain for plain, tuned in TUNED.items()}
 _ADVICE = "convert() left it alone, and enable() reaches it"
-
-
-def _new_tuned(plain: type) -> object:
-    return object.__new__(_tuned_class(plain))
-
-
-@functools.cache
-def _tuned_class(plain: type) -> type:
-    if plain in TUNED:
-        return TUNED[plain]
-
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        # Pickle cannot find this class by name.
-        return _new_tuned, (plain,), self.__getstate__()
-
-    members = {"__reduce_ex__": reduce, "__module__": __name__}
-    if becomes := getattr(plain, "cls_to_become", None):
-        members["cls_to_become"] = _tuned_class(becomes)
-    transposed = issubclass(plain, nn.modules.conv._ConvTransposeNd)
-    tuned = type(plain.__name__, (TunedTransposed if transposed else TunedPlain, plain), members)
-    _PLAIN[tuned] = plain
-    return tuned
 
 
 def _set_class(module: nn.Module, cls: type) -> None:
@@ -47,13 +23,13 @@ def _set_class(module: nn.Module, cls: type) -> None:
 
 
 def _why_not(module: nn.Module, cls: type) -> str:
-    stock = next((each for each in TUNED if issubclass(cls, each)), None)
+    stock = stock_class(cls)
     if stock is None:
         return "it is not one of torch's six convolutions"
     for method in ("forward", "_conv_forward"):
         if method in vars(module) or getattr(cls, method) is not getattr(stock, method):
             return f"it has its own {method}"
-    return ""
+    return "it has its own attribute named options" if hasattr(module, "options") else ""
 
 
 def _modules(model: object, function: str) -> list[tuple[str, nn.Module]]:
@@ -75,9 +51,9 @@ def convert(model: _Model, **options: Any) -> _Model:
             if why := _why_not(module, cls):
                 _notes.note_fallback(f"{name} ({cls.__name__})", f"{why}: {_ADVICE}")
                 continue
-            _set_class(module, _tuned_class(cls))
+            _set_class(module, tuned_class(cls))
         assert isinstance(module, Tuned)
-        module.options = merged(module.options, own)
+        module._convtune_options = text_of(merged(from_text(module._convtune_options), own))
         module._convtune_name = name
     return model
 
@@ -85,7 +61,7 @@ def convert(model: _Model, **options: Any) -> _Model:
 def revert(model: _Model) -> _Model:
     """Turn convtune's modules back into torch's. Changes the model in place, and returns it."""
     for _, module in _modules(model, "revert"):
-        if plain := _PLAIN.get(parametrize.type_before_parametrizations(module)):
+        if plain := PLAIN.get(parametrize.type_before_parametrizations(module)):
             _set_class(module, plain)
             vars(module).pop("_convtune_options", None)
             vars(module).pop("_convtune_name", None)

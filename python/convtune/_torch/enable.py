@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from convtune import _native
 from convtune._geometry import per_axis
 from convtune._options import as_options, text_of
-from convtune._torch import ambient, backends, original
+from convtune._torch import original
 from convtune._torch.arguments import Arguments, leave_to_torch, obstacle, shape_call
 from convtune._torch.dispatch import layer_for
 from convtune._torch.layer import Layer
@@ -61,9 +61,8 @@ def _prepare(
     return layer_for(longer, weight, bias, tuple(a), ""), longer
 
 
-def _policy(layer: Layer, override_for: Callable[[Hashable], str]) -> _native.Policy:
-    override = override_for((*layer.shapes[:2], layer.geometry))
-    return backends.resolve("", layer.host, override, _options or "").policy
+def _policy(layer: Layer, backward: bool) -> _native.Policy:
+    return layer.resolve("", backward, _options or "").policy
 
 
 def _forward(
@@ -72,7 +71,7 @@ def _forward(
     layer, operand = _prepare(input, weight, bias, rest[:6])
     if layer is None:
         return leave_to_torch(stock, input, weight, obstacle(input, weight, bias))
-    return layer.apply(operand, weight, bias, _policy(layer, ambient.for_forward))
+    return layer.apply(operand, weight, bias, _policy(layer, False))
 
 
 def _backward(
@@ -81,9 +80,7 @@ def _backward(
     layer, operand = _prepare(input, weight, None, rest[:6])
     if layer is None or not layer.suits_gradient(grad):
         return leave_to_torch(stock, input, weight, obstacle(input, weight, None))
-    d_input, *others = layer.gradients(
-        grad, operand, weight, rest[6], _policy(layer, ambient.for_backward)
-    )
+    d_input, *others = layer.gradients(grad, operand, weight, rest[6], _policy(layer, True))
     if d_input is not None and operand is not input:
         d_input = d_input[tuple(map(slice, input.shape))].clone()
     return (d_input, *others)
@@ -92,7 +89,7 @@ def _backward(
 def _kernel(handler: Callable[..., Any], stock: Any, keys: Any, *arguments: Any) -> Any:
     if original.bypass.depth:
         return stock.call_boxed(keys, *arguments)
-    with torch._C._DisableAutocast(), torch._C.DisableTorchFunction(), torch.no_grad():
+    with torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
         return handler(lambda: stock.call_boxed(keys, *arguments), *arguments)
 
 
@@ -115,10 +112,11 @@ def _switch(options: str | None) -> str | None:
     global _library, _options
     with _lock:
         if options is not None and _library is None:
+            original.replaced = True
             _library = _install()
         elif options is None and _library is not None:
             _library._destroy()
-            _library = None
+            _library, original.replaced = None, False
         previous, _options = _options, options
     return previous
 

@@ -7,9 +7,17 @@ from torch import Tensor
 
 from convtune import _native, _notes
 from convtune._geometry import Geometry, make_problem
+from convtune._settings import Resolved
 from convtune._torch import backends, original
 from convtune._torch.engines.base import TORCH_DTYPES
+from convtune._torch.layouts import Layout, packed_strides, same_places
 from convtune._vocabulary import BACKWARD_DATA, BACKWARD_FILTER, FORWARD, INPUTS, RESULT, W, X, Y
+
+_MOST_OPTIONS = 16
+_backward_task = torch._C._current_graph_task_id
+_resolve = backends.resolve
+# Inductor's allocator, which skips the dispatcher.
+_empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
 class Layer:
@@ -22,24 +30,47 @@ class Layer:
         geometry: Geometry,
         dtype: torch.dtype,
         device: torch.device,
-        channels_last: bool,
+        layout: Layout,
         name: str = "",
     ) -> None:
         code = TORCH_DTYPES.index(dtype)
         self.problems = [
-            make_problem(direction, code, x_shape, w_shape, geometry, channels_last)
+            make_problem(direction, code, x_shape, w_shape, geometry, any(layout))
             for direction in (FORWARD, BACKWARD_DATA, BACKWARD_FILTER)
         ]
         self.shapes = [tuple(shape) for shape in self.problems[0].shapes]
         self.strides = [tuple(strides) for strides in self.problems[0].strides]
-        self.geometry, self.channels_last = geometry, channels_last
+        for operand, shape in enumerate(self.shapes):
+            wanted = packed_strides(shape, layout[operand])
+            if same_places(shape, wanted, self.strides[operand]):
+                self.strides[operand] = wanted
+        self.geometry, self.layout, self.name = geometry, layout, name
         self.host, self._tuner, self._stream = backends.backend_for(device)
-        self._dtype, self._device = dtype, device
-        self.input = Y if geometry.transposed else X
+        self._dtype, self._device, self._on_cpu = dtype, device, device.type == "cpu"
+        self._torch = original.Kernel(geometry)
+        self._latest: dict[str | None, Resolved] = {}
+        self.input, self.output = (Y, X) if geometry.transposed else (X, Y)
         self.bias_shape = (-1, *(1,) * len(geometry.stride))
         self.bias_axes = (0, *range(2, len(x_shape)))
         if name:
             _notes.name_layer(self.problems[0], name)
+
+    def resolve(self, own: str, backward: bool = False, enabled: str | None = None) -> Resolved:
+        """The options for a call. `enabled` has those of `enable()`, if the call came that way.
+
+        Compiled graphs, `enable()` and checkpoints make calls during backward that no context
+        links to their forward. Those get the options of the layer's latest forward.
+        """
+        key = own if enabled is None else None
+        latest = self._latest.get(key)
+        if latest is not None and (backward or _backward_task() != -1):
+            return latest
+        resolved = _resolve(own, self.host, None, enabled or "")
+        if resolved is not latest:
+            if len(self._latest) >= _MOST_OPTIONS:
+                self._latest.clear()
+            self._latest[key] = resolved
+        return resolved
 
     def suits(self, input: Tensor, weight: Tensor) -> bool:
         """Whether the tensors are still what the layer was made for."""
@@ -51,15 +82,14 @@ class Layer:
         )
 
     def suits_gradient(self, grad: Tensor) -> bool:
-        shape = self.shapes[X if self.input == Y else Y]
+        shape = self.shapes[self.output]
         return grad.shape == shape and grad.dtype is self._dtype and grad.device == self._device
 
     def dense(self, operand: int, tensor: Tensor) -> Tensor:
         """The tensor itself, unless its elements are not where the problem says."""
         wanted, strides = self.strides[operand], tensor.stride()
         if not tensor.is_neg() and (
-            strides == wanted
-            or all(a == b or n == 1 for a, b, n in zip(strides, wanted, tensor.shape, strict=True))
+            strides == wanted or same_places(self.shapes[operand], strides, wanted)
         ):
             return tensor
         return tensor.new_empty_strided(self.shapes[operand], wanted).copy_(tensor)
@@ -74,7 +104,11 @@ class Layer:
     ) -> Tensor:
         """`a` and `b` are the direction's two inputs, dense, in the order x, w, y."""
         result = RESULT[direction]
-        out = a.new_empty_strided(self.shapes[result], self.strides[result])
+        shape, strides = self.shapes[result], self.strides[result]
+        if self._on_cpu:
+            out = _empty_on_cpu(shape, strides, self._dtype)
+        else:
+            out = a.new_empty_strided(shape, strides)
         x, w, y = (a, b, out) if result == Y else (out, a, b) if result == X else (a, out, b)
         if self._tuner().run(
             self.problems[direction],
@@ -85,18 +119,24 @@ class Layer:
             self._stream(),
         ):
             fused = bias if direction == FORWARD else None
-            theirs = original.compute(direction, x, w, y, self.geometry, fused)
-            # A view could not be changed in place by the next layer.
-            fits = theirs.stride() == self.strides[result] and not theirs._is_view()
-            out = theirs if fits else out.copy_(theirs)
+            theirs = self._torch.compute(direction, x, w, y, fused)
+            if theirs.stride() == strides and not theirs._is_view():
+                out = theirs
+            elif same_places(shape, theirs.stride(), strides):
+                # Not a view, which the next layer could not change in place.
+                out.set_(theirs.untyped_storage(), theirs.storage_offset(), shape, strides)
+            else:
+                out.copy_(theirs)
             if fused is not None:
                 return out
         return out if bias is None else out.add_(bias.view(self.bias_shape))
 
-    def compute_from(self, direction: int, a: Tensor, b: Tensor, policy: _native.Policy) -> Tensor:
+    def compute_from(
+        self, direction: int, a: Tensor, b: Tensor, policy: _native.Policy, bias: Tensor | None
+    ) -> Tensor:
         """As `compute`, for inputs with any strides."""
         first, second = INPUTS[direction]
-        return self.compute(direction, self.dense(first, a), self.dense(second, b), policy)
+        return self.compute(direction, self.dense(first, a), self.dense(second, b), policy, bias)
 
     def apply(
         self, input: Tensor, weight: Tensor, bias: Tensor | None, policy: _native.Policy
@@ -119,7 +159,7 @@ class Layer:
         d_input = d_weight = None
         d_bias = grad.sum(self.bias_axes) if wanted[2] else None
         if wanted[0] or wanted[1]:
-            grad = self.dense(X if transposed else Y, grad)
+            grad = self.dense(self.output, grad)
         # The weight's goes first, so that any copy of the input is gone before its gradient comes.
         if wanted[1]:
             pair = (self.dense(self.input, input), grad)

@@ -11,17 +11,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils.flop_counter import register_flop_formula
 
 from convtune._errors import ShapeError
-from convtune._geometry import Geometry
-from convtune._torch import ambient, backends
+from convtune._geometry import Geometry, Sizes
 from convtune._torch.layer import Layer
+from convtune._torch.layouts import layout_of, slowest_first
 from convtune._vocabulary import BACKWARD_DATA, FORWARD, INPUTS, RESULT, W, X, Y
 
 
 class Call(NamedTuple):
-    """The operator's arguments after its two tensors."""
+    """The operator's arguments after its tensors."""
 
     direction: int
     shape: Sequence[int]
@@ -31,7 +32,7 @@ class Call(NamedTuple):
     dilation: Sequence[int]
     groups: int
     transposed: bool
-    channels_last: bool
+    layout: Sequence[bool]
     options: str
     name: str
 
@@ -39,12 +40,18 @@ class Call(NamedTuple):
 _layer = functools.lru_cache(maxsize=2048)(Layer)
 _library = torch.library.Library("convtune", "DEF")
 _library.define(
-    "convolution(Tensor a, Tensor b, int direction, SymInt[] shape, SymInt[] stride, "
-    "SymInt[] pre_padding, SymInt[] post_padding, SymInt[] dilation, SymInt groups, "
-    "bool transposed, bool channels_last, str options, str name) -> Tensor",
+    "convolution(Tensor a, Tensor b, Tensor? bias, int direction, SymInt[] shape, "
+    "SymInt[] stride, SymInt[] pre_padding, SymInt[] post_padding, SymInt[] dilation, "
+    "SymInt groups, bool transposed, bool[3] layout, str options, str name) -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 convolution = torch.ops.convtune.convolution.default
+
+
+def layer_of(input: Tensor, weight: Tensor, output: Sizes, g: Geometry, name: str) -> Layer:
+    """The same object whichever route asks, since it links backward to forward."""
+    x_shape, layout = output if g.transposed else input.shape, layout_of(input, weight, output, g)
+    return _layer(tuple(x_shape), tuple(weight.shape), g, input.dtype, input.device, layout, name)
 
 
 def _shapes(a: Sequence[int], b: Sequence[int], call: Call) -> list[tuple[int, ...]]:
@@ -53,28 +60,24 @@ def _shapes(a: Sequence[int], b: Sequence[int], call: Call) -> list[tuple[int, .
     return shapes
 
 
-def _run(a: Tensor, b: Tensor, *arguments: Any) -> Tensor:
+def _run(a: Tensor, b: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
     call = Call(*arguments)
     shapes = _shapes(a.shape, b.shape, call)
     geometry = Geometry(*map(tuple, call[2:6]), call.groups, call.transposed)  # type: ignore[arg-type, call-arg]
-    layer = _layer(shapes[X], shapes[W], geometry, a.dtype, a.device, call.channels_last, call.name)
+    layer = _layer(shapes[X], shapes[W], geometry, a.dtype, a.device, tuple(call.layout), call.name)
     # The extension sees only addresses, so a wrong operand would be read out of bounds.
     if shapes != layer.shapes or a.dtype != b.dtype or a.device != b.device:
         raise ShapeError(
             f"Operands with shapes {shapes} do not suit {geometry}, or differ in dtype or device."
         )
-    forward = call.direction == (BACKWARD_DATA if call.transposed else FORWARD)
-    override = (ambient.for_forward if forward else ambient.for_backward)(
-        (shapes[X], shapes[W], geometry)
-    )
-    policy = backends.resolve(call.options, layer.host, override).policy
-    return layer.compute_from(call.direction, a, b, policy)
+    backward = call.direction != (BACKWARD_DATA if call.transposed else FORWARD)
+    policy = layer.resolve(call.options, backward).policy
+    return layer.compute_from(call.direction, a, b, policy, bias)
 
 
-def _fake(a: Tensor, b: Tensor, *arguments: Any) -> Tensor:
+def _fake(a: Tensor, b: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
     call = Call(*arguments)
-    axes = list(range(len(call.shape)))
-    order = [0, *axes[2:], 1] if call.channels_last else axes
+    order = slowest_first(len(call.shape), call.layout[RESULT[call.direction]])
     return torch.empty_permuted(call.shape, order, dtype=a.dtype, device=a.device)
 
 
@@ -90,7 +93,7 @@ def gradients(
     operands = [a, b]
     operands.insert(RESULT[call.direction], grad)
     found: list[Tensor | None] = []
-    for operand, needed in zip(INPUTS[call.direction], wanted, strict=False):
+    for operand, needed in zip(INPUTS[call.direction], wanted[:2], strict=True):
         direction = RESULT.index(operand)
         first, second = (operands[each] for each in INPUTS[direction])
         other = call._replace(direction=direction, shape=operands[operand].shape)
@@ -98,10 +101,13 @@ def gradients(
     return found
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    needs = ctx.needs_input_grad
+def _backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    wanted = ctx.needs_input_grad
+    if grad is None:
+        return (None,) * len(wanted)
     a, b = ctx.saved_tensors
-    return (*gradients(a, b, ctx.call, grad, needs), *[None] * (len(needs) - 2))
+    d_bias = grad.sum((0, *range(2, grad.dim()))) if wanted[2] else None
+    return (*gradients(a, b, ctx.call, grad, wanted), d_bias, *[None] * (len(wanted) - 3))
 
 
 class _Transformable(torch.autograd.Function):
@@ -109,26 +115,28 @@ class _Transformable(torch.autograd.Function):
 
     @staticmethod
     def forward(a: Tensor, b: Tensor, boxed: "_Box") -> Tensor:
-        return convolution(a, b, *boxed.call)
+        return convolution(a, b, None, *boxed.call)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         a, b, boxed = inputs
         _save(ctx, a, b, boxed.call)
         ctx.save_for_forward(a, b)
+        ctx.set_materialize_grads(False)
 
     backward = staticmethod(_backward)  # type: ignore[assignment]
 
     @staticmethod
-    def jvp(ctx: Any, da: Tensor, db: Tensor, _: None) -> Tensor:
+    def jvp(ctx: Any, da: Tensor | None, db: Tensor | None, _: None) -> Tensor:
         a, b = ctx.saved_tensors
-        return differentiable(da, b, ctx.call) + differentiable(a, db, ctx.call)
+        pairs = [(p, q) for p, q in ((da, b), (a, db)) if p is not None and q is not None]
+        return functools.reduce(torch.add, [differentiable(p, q, ctx.call) for p, q in pairs])
 
     @staticmethod
     def vmap(
         info: Any, dims: tuple[int | None, ...], a: Tensor, b: Tensor, boxed: "_Box"
     ) -> tuple[Tensor, int]:
-        return _vmap(info, dims, a, b, *boxed.call)
+        return _vmap(info.batch_size, dims, a, b, boxed.call)
 
 
 class _Box:
@@ -138,11 +146,8 @@ class _Box:
         self.call = call
 
 
-def _vmap(
-    info: Any, dims: Sequence[Any], a: Tensor, b: Tensor, *arguments: Any
-) -> tuple[Tensor, int]:
+def _vmap(count: int, dims: Sequence[Any], a: Tensor, b: Tensor, call: Call) -> tuple[Tensor, int]:
     """Mapped samples join the batch if they share the weight, and become groups if not."""
-    call, count = Call(*arguments), info.batch_size
     inputs, result = INPUTS[call.direction], RESULT[call.direction]
     shared = result != W and dims[inputs.index(W)] is None
 
@@ -158,29 +163,35 @@ def _vmap(
 
     axis, shape = axis_of(result), list(call.shape)
     shape[axis] *= count
-    wider = call._replace(shape=shape, groups=call.groups * (1 if shared else count))
+    groups = call.groups * (1 if shared else count)
+    wider = call._replace(shape=shape, groups=groups, layout=(any(call.layout),) * 3)
     out = differentiable(folded(inputs[0], a, dims[0]), folded(inputs[1], b, dims[1]), wider)
     return out.unflatten(axis, (count, call.shape[axis])), axis
 
 
-def differentiable(a: Tensor, b: Tensor, call: Call) -> Tensor:
-    if torch.compiler.is_compiling():
-        return convolution(a, b, *call)
-    return _Transformable.apply(a, b, _Box(call))
+def is_transforming() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def differentiable(a: Tensor, b: Tensor, call: Call, bias: Tensor | None = None) -> Tensor:
+    if torch.compiler.is_dynamo_compiling() or not is_transforming():
+        return convolution(a, b, bias, *call)
+    out = _Transformable.apply(a, b, _Box(call))
+    # Not in place: under vmap the bias may have an axis that the output lacks.
+    return out if bias is None else out + bias.view(-1, *(1,) * (out.dim() - 2))
 
 
 _library.impl("convolution", _run, "CompositeExplicitAutograd")
 torch.library.register_fake(convolution, _fake, lib=_library)
-torch.library.register_vmap(convolution, _vmap, lib=_library)
 torch.library.register_autograd(
     convolution,
     _backward,
-    setup_context=lambda ctx, inputs, output: _save(ctx, inputs[0], inputs[1], Call(*inputs[2:])),
+    setup_context=lambda ctx, inputs, output: _save(ctx, inputs[0], inputs[1], Call(*inputs[3:])),
     lib=_library,
 )
 
 
 @register_flop_formula(torch.ops.convtune.convolution)
-def _flops(a: Sequence[int], b: Sequence[int], *arguments: Any, **_: Any) -> int:
+def _flops(a: Sequence[int], b: Sequence[int], bias: Any, *arguments: Any, **_: Any) -> int:
     shapes = _shapes(a, b, Call(*arguments))
     return 2 * math.prod(shapes[Y]) * math.prod(shapes[W][1:])

@@ -1,5 +1,6 @@
 """Torch's own convolution, even while `enable()` is on."""
 
+import functools
 import threading
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from convtune._geometry import Geometry
 from convtune._vocabulary import BACKWARD_DATA, FORWARD
 
 _convolution_backward = torch.ops.aten.convolution_backward.default
+_any_autocast = torch._C._is_any_autocast_enabled
 
 
 class _Bypass(threading.local):
@@ -26,6 +28,8 @@ class _Bypass(threading.local):
 
 
 bypass = _Bypass()
+# Whether `enable()` is on.
+replaced = False
 
 
 def pads(pre: Sequence[int], post: Sequence[int]) -> list[int]:
@@ -33,27 +37,45 @@ def pads(pre: Sequence[int], post: Sequence[int]) -> list[int]:
     return [side for pair in reversed(list(zip(pre, post, strict=True))) for side in pair]
 
 
-def compute(
-    direction: int, x: Tensor, w: Tensor, y: Tensor, g: Geometry, bias: Tensor | None = None
-) -> Tensor:
-    """One direction's result, newly allocated. The result's own operand gives only its shape."""
-    padding, extra = g.pre_padding, None
-    if g.pre_padding != g.post_padding:
+class Kernel:
+    """Torch's kernel for one geometry."""
+
+    def __init__(self, g: Geometry) -> None:
         padding = tuple(map(min, g.pre_padding, g.post_padding))
-        extra = pads(*([a - b for a, b in zip(side, padding, strict=True)] for side in g[1:3]))
-    arguments = (g.stride, padding, g.dilation, False, (0,) * len(padding), g.groups)
-    with bypass, torch._C._DisableAutocast():
-        if extra:
-            x = F.pad(x, extra)
+        sides = ([a - b for a, b in zip(side, padding, strict=True)] for side in g[1:3])
+        self._uneven = pads(*sides) if g.pre_padding != g.post_padding else []
+        self._arguments = (g.stride, padding, g.dilation, False, (0,) * len(padding), g.groups)
+
+    def compute(
+        self, direction: int, x: Tensor, w: Tensor, y: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        """One direction's result, newly allocated. The result's operand gives only its shape."""
+        if replaced or _any_autocast():
+            with bypass, torch._C._DisableAutocast():
+                return self._compute(direction, x, w, y, bias)
+        return self._compute(direction, x, w, y, bias)
+
+    def _compute(
+        self, direction: int, x: Tensor, w: Tensor, y: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        if self._uneven:
+            x = F.pad(x, self._uneven)
         if direction == FORWARD:
-            return torch.convolution(x, w, bias, *arguments)
-        data = direction == BACKWARD_DATA
-        dx, dw, _ = _convolution_backward(y, x, w, None, *arguments, (data, not data, False))
-    if data and extra:
-        for axis in range(1, len(padding) + 1):
-            before, after = extra[2 * axis - 2 : 2 * axis]
+            return torch.convolution(x, w, bias, *self._arguments)
+        if direction != BACKWARD_DATA:
+            return _convolution_backward(y, x, w, None, *self._arguments, (False, True, False))[1]
+        dx = _convolution_backward(y, x, w, None, *self._arguments, (True, False, False))[0]
+        for axis in range(1, len(self._uneven) // 2 + 1):
+            before, after = self._uneven[2 * axis - 2 : 2 * axis]
             dx = dx.narrow(-axis, before, dx.size(-axis) - before - after)
-    return dx if data else dw
+        return dx
+
+
+_kernel = functools.lru_cache(maxsize=256)(Kernel)
+
+
+def compute(direction: int, x: Tensor, w: Tensor, y: Tensor, g: Geometry) -> Tensor:
+    return _kernel(g).compute(direction, x, w, y)
 
 
 def backend_of(x: Tensor, w: Tensor, g: Geometry) -> "torch._C.ConvBackend":
@@ -62,17 +84,3 @@ def backend_of(x: Tensor, w: Tensor, g: Geometry) -> "torch._C.ConvBackend":
     return torch._C._select_conv_backend(
         x, w, None, g.stride, g.pre_padding, g.dilation, g.transposed, zeros, g.groups, None
     )
-
-
-def is_channels_last(x: Tensor, w: Tensor, g: Geometry) -> bool:
-    """Whether torch would give this layer's output and gradients in channels-last order."""
-    if x.dim() == 3:
-        # Torch makes a 1-D input contiguous and runs it as 2-D, so only the weight can decide.
-        if w.is_contiguous():
-            return False
-        g = Geometry((1, *g.stride), (0, *g[1]), (0, *g[2]), (1, *g.dilation), *g[4:])
-        x, w = x.contiguous().unsqueeze(2), w.unsqueeze(2)
-    if g.pre_padding != g.post_padding:
-        g = g._replace(pre_padding=g.post_padding)
-    layout = torch._C._conv_determine_backend_memory_format(x, w, backend_of(x, w, g))
-    return layout != torch.contiguous_format

@@ -1,0 +1,140 @@
+"""The routes for calls that are not plain and eager.
+
+Compiled graphs and transforms take the operator in `ops`. Exporters, and whatever convtune cannot
+run, get torch's own convolution.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+
+from convtune import _notes
+from convtune._torch import ops, original
+from convtune._torch.arguments import (
+    Arguments,
+    Shaped,
+    call_torch,
+    leave_to_torch,
+    obstacle,
+    shape_call,
+)
+from convtune._torch.layouts import Layout, likely_layout
+from convtune._vocabulary import BACKWARD_DATA, FORWARD
+
+_FOREIGN = "a tensor subclass has its own convolution"
+
+
+def autocast(tensor: Any) -> Any:
+    """The operand as torch's autocast would pass it to a convolution."""
+    if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
+        return tensor
+    kind = tensor.device.type
+    if (
+        tensor.dtype == torch.float64
+        or kind not in ("cpu", "cuda")
+        or not torch.is_autocast_enabled(kind)
+    ):
+        return tensor
+    return tensor.to(torch.get_autocast_dtype(kind))
+
+
+def _is_exporting() -> bool:
+    # In torch 2.9, `torch.compiler.is_exporting()` is true in every compiled function.
+    return torch.compiler._is_exporting_flag
+
+
+def _is_functionalizing() -> bool:
+    """That transform has no rule for an autograd function."""
+    transforms = torch._C._functorch.get_interpreter_stack() or ()
+    return any(each.key().name == "Functionalize" for each in transforms)
+
+
+def _is_foreign(tensor: Any) -> bool:
+    """Whether a subclass, such as DTensor, has its own rules for torch's operators."""
+    kind = type(tensor)
+    if tensor is None or kind is Tensor or kind is torch.nn.Parameter or kind is FakeTensor:
+        return False
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def convolve(input: Any, weight: Any, bias: Any, a: Arguments, options: str, name: str) -> Tensor:
+    tensors = [input, weight] if bias is None else [input, weight, bias]
+    if (
+        torch._C._is_tracing()
+        or _is_exporting()
+        or any(isinstance(tensor, torch.fx.Proxy) for tensor in tensors)
+    ):
+        return call_torch(input, weight, bias, a)
+    if not all(isinstance(tensor, Tensor) for tensor in tensors):
+        why = "an operand is not a tensor"
+    elif any(map(_is_foreign, tensors)):
+        why = _FOREIGN
+    elif _is_functionalizing():
+        why = "it is inside torch.func.functionalize"
+    else:
+        x, w, b = map(autocast, (input, weight, bias))
+        why = obstacle(x, w, b)
+        unbatched = not why and x.dim() == a.rank + 1
+        x = x.unsqueeze(0) if unbatched else x
+        if not why and (shaped := shape_call(x, w, b, a)):
+            if any(isinstance(tensor, FakeTensor) for tensor in tensors):
+                layout = likely_layout(x, w)
+            else:
+                layer = ops.layer_of(x, w, shaped.output, shaped.geometry, name)
+                layout, options = layer.layout, layer.resolve(options).text
+            out = _through_operator(x, w, b, shaped, layout, options, name)
+            return out.squeeze(0) if unbatched else out
+    return leave_to_torch(lambda: call_torch(input, weight, bias, a), input, weight, why, name)
+
+
+def _note_compiled(why: str) -> bool:
+    _notes.note_fallback("a convolution under torch.compile", why)
+    return True
+
+
+# Has the compiler run it while tracing. `assume_constant_result` would import the compiler.
+_note_compiled._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def convolve_compiled(
+    input: Tensor, weight: Tensor, bias: Any, a: Arguments, options: str
+) -> Tensor:
+    """As `convolve`, in the Python that torch.compile can trace."""
+    if _is_exporting():
+        return call_torch(input, weight, bias, a)
+    if ops.is_transforming():
+        why = "it is inside a compiled torch.func transform: enable() reaches it"
+    elif _is_foreign(input) or _is_foreign(weight) or _is_foreign(bias):
+        why = _FOREIGN
+    else:
+        x, w, b = autocast(input), autocast(weight), autocast(bias)
+        why = obstacle(x, w, b)
+        unbatched = not why and x.dim() == a.rank + 1
+        x = x.unsqueeze(0) if unbatched else x
+        shaped = None if why else shape_call(x, w, b, a)
+        if shaped is not None:
+            out = _through_operator(x, w, b, shaped, likely_layout(x, w), options, "")
+            return out.squeeze(0) if unbatched else out
+    _note_compiled(why or "a tensor is empty, or the arguments are unusual")
+    return call_torch(input, weight, bias, a)
+
+
+def _through_operator(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    shaped: Shaped,
+    layout: Layout,
+    options: str,
+    name: str,
+) -> Tensor:
+    g, rank = shaped.geometry, input.dim() - 2
+    if shaped.missing_rows != (0,) * rank:
+        input = F.pad(input, original.pads((0,) * rank, shaped.missing_rows))
+    direction = BACKWARD_DATA if g.transposed else FORWARD
+    call = ops.Call(direction, shaped.output, *g, layout, options, name)
+    a, b = (weight, input) if g.transposed else (input, weight)
+    return ops.differentiable(a, b, call, bias)
