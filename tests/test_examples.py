@@ -1,0 +1,39 @@
+"""The PyTorch examples run, and keep the budgets that they set."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import convtune
+import torch
+from torch.testing import assert_close
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+# A GPU's tensor cores round float32 inputs to 11 bits.
+TOLERANCE = 1e-2 if torch.cuda.is_available() else 1e-4
+
+
+def run(monkeypatch, name, budget_mib, *arguments):
+    monkeypatch.setattr(sys, "argv", [name, *arguments])
+    variables = runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    assert convtune.choices() and "Left to torch" not in convtune.report()
+    assert convtune.stats().peak_workspace_bytes <= budget_mib * 2**20
+    return variables
+
+
+def test_train_under_budget(monkeypatch):
+    losses = run(monkeypatch, "train_under_budget.py", 1)["losses"]
+    assert losses[-1] < losses[0] / 4
+
+
+def test_decode_large_image(monkeypatch):
+    found = run(monkeypatch, "decode_large_image.py", 8, "384")
+    assert any(choice.pieces > 1 for choice in convtune.choices())
+    with torch.inference_mode():
+        expected = convtune.revert(found["decoder"])(found["latent"])
+    assert_close(found["image"], expected, rtol=0, atol=TOLERANCE)
+
+
+def test_enable_any_model(monkeypatch):
+    found = run(monkeypatch, "enable_any_model.py", 4)
+    assert_close(found["logits"], found["expected"], rtol=0, atol=TOLERANCE)
