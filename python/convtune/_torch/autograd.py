@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from convtune._geometry import Geometry
 from convtune._settings import Resolved
 from convtune._torch import ops
 from convtune._torch.layer import Layer
@@ -28,7 +29,8 @@ def _differentiable_gradients(
     ctx: Any, grad: Tensor, input: Tensor, weight: Tensor
 ) -> tuple[Tensor | None, ...]:
     layer, resolved = ctx.call
-    wanted, g = ctx.needs_input_grad, layer.geometry
+    wanted = ctx.needs_input_grad
+    g: Geometry = layer.geometry
     direction = BACKWARD_DATA if g.transposed else FORWARD
     shape = layer.shapes[layer.output]
     call = ops.Call(direction, shape, *g, layer.layout, resolved.text, layer.name)
@@ -66,4 +68,4 @@ class Convolution(torch.autograd.Function):
 
 
 # Skips the Python wrapper, which only handles the transforms that never come this way.
-apply_with_grad = super(torch.autograd.Function, Convolution).apply  # type: ignore[attr-defined]
+apply_with_grad = super(torch.autograd.Function, Convolution).apply

@@ -96,7 +96,7 @@ def _kernel(handler: Callable[..., Any], stock: Any, keys: Any, *arguments: Any)
 def _install() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     # Traced TorchScript models call `_convolution` directly.
-    handlers = {
+    handlers: dict[str, Callable[..., Any]] = {
         "convolution": _forward,
         "_convolution": _forward,
         "convolution_backward": _backward,

@@ -123,7 +123,8 @@ class TunedTransposed(Tuned):
     def _extra(self, input: Any, size: Any) -> tuple[Any, ...]:
         """The output padding that gives this output size."""
         s, p, k, d = self.stride, self.padding, self.kernel_size, self.dilation
-        if not isinstance(input, torch.fx.Proxy):
+        symbolic = isinstance(input, torch.fx.Proxy)
+        if not symbolic:
             return tuple(self._output_padding(input, size, s, p, k, len(k), d))
         # FX cannot trace torch's checks.
         return tuple(

@@ -124,7 +124,7 @@ class _Transformable(torch.autograd.Function):
         ctx.save_for_forward(a, b)
         ctx.set_materialize_grads(False)
 
-    backward = staticmethod(_backward)  # type: ignore[assignment]
+    backward = staticmethod(_backward)
 
     @staticmethod
     def jvp(ctx: Any, da: Tensor | None, db: Tensor | None, _: None) -> Tensor:
