@@ -112,6 +112,16 @@ def test_all_of_the_surface():
         assert_close(step(ours, x, compiled(ours)), step(theirs, x))
 
 
+def test_batch_that_depends_on_data():
+    (theirs, ours), x = pair(nn.Conv2d(2, 3, 3).double()), images(4)
+    fast = compiled(lambda x, keep: ours(x[keep]))
+    for keep in torch.tensor([[True, False, True, True], [False] * 4]):
+        with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+            found = step(ours, x, lambda x, keep=keep: fast(x, keep))
+        assert_close(found, step(theirs, x, lambda x, keep=keep: theirs(x[keep])))
+    assert directions() == DIRECTIONS
+
+
 def test_identical_blocks_share_a_graph():
     blocks = convtune.convert(nn.Sequential(*[nn.Sequential(nn.Conv2d(2, 2, 1)) for _ in range(3)]))
     counter = CompileCounterWithBackend("aot_eager")

@@ -159,6 +159,31 @@ def test_subclass_with_its_own_operators_is_left_to_torch():
     assert "subclass has its own convolution" in convtune.report()
 
 
+def test_weight_with_its_own_convolution_is_left_to_torch():
+    from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
+
+    layers, x = pair(nn.Conv2d(2, 3, 3)), torch.randn(4, 2, 5, 5)
+    for layer in layers:
+        call_for_per_sample_grads(layer)(x).sum().backward()
+    assert_close(*[layer.weight.grad_sample for layer in layers])
+    assert "subclass has its own convolution" in convtune.report()
+
+
+def test_torchvision_image():
+    from torchvision.tv_tensors import Image
+
+    (theirs, ours), x = pair(nn.Conv2d(2, 3, 3)), Image(torch.randn(4, 2, 5, 5))
+    with runs_here():
+        assert_close(ours(x), theirs(x))
+
+
+def test_weight_that_starts_inside_an_element():
+    x, w = torch.randn(1, 2, 6), torch.randn(3, 2, 2)
+    mapped = torch.frombuffer(bytearray(b"0" + w.numpy().tobytes()), dtype=w.dtype, offset=1)
+    with runs_here():
+        assert_close(functional.conv1d(x, mapped.view(w.shape)), F.conv1d(x, w))
+
+
 def permuted(rng, shape, dtype):
     order = list(range(len(shape)))
     kind = rng.randrange(4)

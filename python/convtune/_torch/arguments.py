@@ -53,8 +53,13 @@ def with_integers(arguments: tuple[Any, ...]) -> Arguments:
     return Arguments(*(arguments if torch._C._is_tracing() else map(_integers, arguments)))
 
 
-def shape_call(input: Tensor, weight: Tensor, bias: Tensor | None, a: Arguments) -> Shaped | None:
-    """None if the call is not valid, or has an empty tensor. The input must be batched."""
+def shape_call(
+    input: Tensor, weight: Tensor, bias: Tensor | None, a: Arguments, any_batch: bool = False
+) -> Shaped | None:
+    """None if the call is not valid, or has an empty tensor. The input must be batched.
+
+    With `any_batch` it does not look at the batch size, which in a graph may depend on data.
+    """
     transposed = a.output_padding is not None
     if weight.dim() != a.rank + 2 or input.dim() != a.rank + 2:
         return None
@@ -67,10 +72,12 @@ def shape_call(input: Tensor, weight: Tensor, bias: Tensor | None, a: Arguments)
         if extra[i] >= g.stride[i] and extra[i] >= g.dilation[i]:
             return None
         missing.append(extra[i] // g.stride[i])
-    output = output_shape(g, input.shape, weight.shape, extra)
+    output = output_shape(
+        g, (1 if any_batch else input.shape[0], *input.shape[1:]), weight.shape, extra
+    )
     if output is None or (bias is not None and (bias.dim() != 1 or bias.shape[0] != output[1])):
         return None
-    return Shaped(g, output, tuple(missing))
+    return Shaped(g, (input.shape[0], *output[1:]), tuple(missing))
 
 
 def obstacle(input: Tensor, weight: Tensor, bias: Tensor | None) -> str:
@@ -108,14 +115,17 @@ def leave_to_torch(
     call: Callable[[], Any], input: Any, weight: Any, why: str, name: str = ""
 ) -> Any:
     """Torch's result, noted for `report()`, or torch's error with the shapes added."""
-    what = f"input {_text(input)}, weight {_text(weight)}"
+    # Some subclasses refuse even to give their shapes.
+    with torch._C.DisableTorchFunctionSubclass():
+        what = f"input {_text(input)}, weight {_text(weight)}"
     try:
         with original.bypass:
             result = call()
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
-        if type(error).__module__ != "builtins":
+        kind: Any = type(error)
+        if kind.__module__ != "builtins":
             raise
-        raise like(type(error))(f"{error} ({name + ': ' if name else ''}{what})") from None
+        raise like(kind)(f"{error} ({name + ': ' if name else ''}{what})") from None
     if not getattr(input, "is_meta", False):
         if not why:
             why = (

@@ -24,6 +24,7 @@ from convtune._torch.arguments import (
 from convtune._torch.layouts import Layout, likely_layout
 from convtune._vocabulary import BACKWARD_DATA, FORWARD
 
+_DEFAULT_HANDLER = Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
 _FOREIGN = "a tensor subclass has its own convolution"
 
 
@@ -60,6 +61,15 @@ def _is_foreign(tensor: Any) -> bool:
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def _intercepts(tensor: Any) -> bool:
+    """Whether a subclass, such as a quantised weight, may have its own `F.conv2d`."""
+    kind = type(tensor)
+    if tensor is None or kind is Tensor or kind is torch.nn.Parameter or kind is FakeTensor:
+        return False
+    handler = getattr(kind.__torch_function__, "__func__", None)
+    return handler is not None and handler is not _DEFAULT_HANDLER
+
+
 def convolve(input: Any, weight: Any, bias: Any, a: Arguments, options: str, name: str) -> Tensor:
     tensors = [input, weight] if bias is None else [input, weight, bias]
     if (
@@ -70,7 +80,8 @@ def convolve(input: Any, weight: Any, bias: Any, a: Arguments, options: str, nam
         return call_torch(input, weight, bias, a)
     if not all(isinstance(tensor, Tensor) for tensor in tensors):
         why = "an operand is not a tensor"
-    elif any(map(_is_foreign, tensors)):
+    elif _intercepts(weight) or _intercepts(bias) or any(map(_is_foreign, tensors)):
+        # Inputs that only carry labels, as torchvision's and MONAI's do, take the operator.
         why = _FOREIGN
     elif _is_functionalizing():
         why = "it is inside torch.func.functionalize"
@@ -107,14 +118,14 @@ def convolve_compiled(
         return call_torch(input, weight, bias, a)
     if ops.is_transforming():
         why = "it is inside a compiled torch.func transform: enable() reaches it"
-    elif _is_foreign(input) or _is_foreign(weight) or _is_foreign(bias):
+    elif any([_intercepts(t) or _is_foreign(t) for t in (input, weight, bias)]):  # noqa: C419
         why = _FOREIGN
     else:
         x, w, b = autocast(input), autocast(weight), autocast(bias)
         why = obstacle(x, w, b)
         unbatched = not why and x.dim() == a.rank + 1
         x = x.unsqueeze(0) if unbatched else x
-        shaped = None if why else shape_call(x, w, b, a)
+        shaped = None if why else shape_call(x, w, b, a, any_batch=True)
         if shaped is not None:
             out = _through_operator(x, w, b, shaped, likely_layout(x, w), options, "")
             return out.squeeze(0) if unbatched else out

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from convtune import _native, _notes
+from convtune._errors import ShapeError
 from convtune._geometry import Geometry, make_problem
 from convtune._settings import Resolved
 from convtune._torch import backends, original
@@ -110,14 +111,21 @@ class Layer:
         else:
             out = a.new_empty_strided(shape, strides)
         x, w, y = (a, b, out) if result == Y else (out, a, b) if result == X else (a, out, b)
-        if self._tuner().run(
-            self.problems[direction],
-            policy,
-            x.data_ptr(),
-            w.data_ptr(),
-            y.data_ptr(),
-            self._stream(),
-        ):
+        try:
+            is_torchs = self._tuner().run(
+                self.problems[direction],
+                policy,
+                x.data_ptr(),
+                w.data_ptr(),
+                y.data_ptr(),
+                self._stream(),
+            )
+        except ShapeError:
+            # Tensors mapped from a file can start in the middle of an element.
+            if not any(tensor.data_ptr() % tensor.itemsize for tensor in (a, b)):
+                raise
+            return self.compute(direction, a.clone(), b.clone(), policy, bias)
+        if is_torchs:
             fused = bias if direction == FORWARD else None
             theirs = self._torch.compute(direction, x, w, y, fused)
             if theirs.stride() == strides and not theirs._is_view():

@@ -63,6 +63,9 @@ def _shapes(a: Sequence[int], b: Sequence[int], call: Call) -> list[tuple[int, .
 def _run(a: Tensor, b: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
     call = Call(*arguments)
     shapes = _shapes(a.shape, b.shape, call)
+    if shapes[X][0] == shapes[Y][0] == 0:
+        # A compiled graph may learn only now that its batch is empty.
+        return _fake(a, b, bias, *arguments).zero_()
     geometry = Geometry(*map(tuple, call[2:6]), call.groups, call.transposed)  # type: ignore[arg-type, call-arg]
     layer = _layer(shapes[X], shapes[W], geometry, a.dtype, a.device, tuple(call.layout), call.name)
     # The extension sees only addresses, so a wrong operand would be read out of bounds.
