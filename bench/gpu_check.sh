@@ -77,7 +77,7 @@ say "$(tail -n 1 "$out/tests.txt")"
 has_gpu=$(timeout 20 "$python" -c "from convtune._torch import cuda; print(cuda.is_available())")
 if [[ $has_gpu == False ]]; then
   step doctor 60 report.txt "$python" -m convtune doctor
-  say "There is no GPU here: the GPU tests were skipped for that reason, and nothing was timed."
+  say "There is no GPU here, so the tests that need one skip, and nothing was timed."
   finish
 fi
 

@@ -120,7 +120,7 @@ def _needs(saved: Saved, plan: _native.Plan) -> tuple[int, ...]:
 
 
 def without_losers(saved: Saved) -> Saved:
-    """Drops each plan that a faster one can always replace. Rejections stay, as warnings."""
+    """Drops each plan that a faster one can always replace. Rejections stay, for readers."""
     record = saved.record
     # A pin or a ban can make a winner of any plan.
     if any(", pin " in scope or ", ban " in scope for scope in record.scopes):
