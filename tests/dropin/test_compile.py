@@ -167,6 +167,14 @@ def test_compiled_transform_says_that_torch_ran():
     assert "backward_data" in directions()
 
 
+def test_compiled_subclass_says_that_torch_ran():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    (theirs, ours), x = pair(nn.Conv2d(2, 3, 3).double()), images()
+    assert_close(compiled(ours)(TwoTensor(x, -x)).b, theirs(-x))
+    assert "is a tensor subclass" in convtune.report() and not convtune.choices()
+
+
 @pytest.mark.parametrize("direction", range(3))
 def test_opcheck(direction):
     shapes = [(2, 4, 6, 5), (6, 2, 3, 2), (2, 6, 3, 5)]

@@ -25,7 +25,6 @@ from convtune._torch.layouts import Layout, likely_layout
 from convtune._vocabulary import BACKWARD_DATA, FORWARD
 
 _DEFAULT_HANDLER = Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
-_FOREIGN = "a tensor subclass has its own convolution"
 
 
 def autocast(tensor: Any) -> Any:
@@ -53,21 +52,20 @@ def _is_functionalizing() -> bool:
     return any(each.key().name == "Functionalize" for each in transforms)
 
 
-def _is_foreign(tensor: Any) -> bool:
+def _is_plain(tensor: Any) -> bool:
+    return tensor is None or type(tensor) is Tensor or type(tensor) is torch.nn.Parameter
+
+
+def _is_foreign(tensor: Tensor) -> bool:
     """Whether a subclass, such as DTensor, has its own rules for torch's operators."""
-    kind = type(tensor)
-    if tensor is None or kind is Tensor or kind is torch.nn.Parameter or kind is FakeTensor:
-        return False
-    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    handler = type(tensor).__torch_dispatch__
+    return handler is not Tensor.__torch_dispatch__ and not isinstance(tensor, FakeTensor)
 
 
-def _intercepts(tensor: Any) -> bool:
+def _intercepts(tensor: Tensor) -> bool:
     """Whether a subclass, such as a quantised weight, may have its own `F.conv2d`."""
-    kind = type(tensor)
-    if tensor is None or kind is Tensor or kind is torch.nn.Parameter or kind is FakeTensor:
-        return False
-    handler = getattr(kind.__torch_function__, "__func__", None)
-    return handler is not None and handler is not _DEFAULT_HANDLER
+    handler = getattr(type(tensor).__torch_function__, "__func__", _DEFAULT_HANDLER)
+    return handler is not _DEFAULT_HANDLER
 
 
 def convolve(input: Any, weight: Any, bias: Any, a: Arguments, options: str, name: str) -> Tensor:
@@ -80,9 +78,9 @@ def convolve(input: Any, weight: Any, bias: Any, a: Arguments, options: str, nam
         return call_torch(input, weight, bias, a)
     if not all(isinstance(tensor, Tensor) for tensor in tensors):
         why = "an operand is not a tensor"
-    elif _intercepts(weight) or _intercepts(bias) or any(map(_is_foreign, tensors)):
+    elif any(map(_intercepts, tensors[1:])) or any(map(_is_foreign, tensors)):
         # Inputs that only carry labels, as torchvision's and MONAI's do, take the operator.
-        why = _FOREIGN
+        why = "a tensor subclass has its own convolution"
     elif _is_functionalizing():
         why = "it is inside torch.func.functionalize"
     else:
@@ -118,8 +116,8 @@ def convolve_compiled(
         return call_torch(input, weight, bias, a)
     if ops.is_transforming():
         why = "it is inside a compiled torch.func transform: enable() reaches it"
-    elif any([_intercepts(t) or _is_foreign(t) for t in (input, weight, bias)]):  # noqa: C419
-        why = _FOREIGN
+    elif not (_is_plain(input) and _is_plain(weight) and _is_plain(bias)):
+        why = "an operand is a tensor subclass: enable() reaches it"
     else:
         x, w, b = autocast(input), autocast(weight), autocast(bias)
         why = obstacle(x, w, b)
