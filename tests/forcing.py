@@ -1,15 +1,64 @@
 """Runs a problem with a given split and engine, by loading a record that says they are fastest."""
 
 import math
+import random
 
+import convtune
 import torch
 import torch.nn.functional as F
+from cases import random_case
 from convtune import _devices, _native
 from convtune._torch import backends, original
-from convtune._vocabulary import RESULT
+from convtune._torch.engines.base import TORCH_DTYPES
+from convtune._vocabulary import BACKWARD_DATA, FULL_ALIGNMENT, RESULT
+
+
+def random_problem(seed, direction):
+    case, rng = random_case(seed, transposed=False), random.Random(seed)
+    post = [padding + rng.choice((0, 0, 1, 4)) for padding in case.padding]
+    return _native.Problem(
+        direction,
+        TORCH_DTYPES.index(case.dtype),
+        case.input,
+        case.weight,
+        case.stride,
+        case.padding,
+        post,
+        case.dilation,
+        case.groups,
+        case.last,
+        False,
+        FULL_ALIGNMENT,
+    )
+
+
+def random_split(rng, p):
+    """None if it has too many distinct pieces to be quick, or none."""
+    x, w, y = p.shapes
+    rows = y[2:]
+    if p.direction == BACKWARD_DATA:
+        rows = [
+            -(-(n + pre % s) // s) for n, pre, s in zip(x[2:], p.pre_padding, p.stride, strict=True)
+        ]
+    units = [x[0], p.groups, w[0] // p.groups, w[1], *[1] * (3 - p.rank), *rows]
+    counts = [1] * len(units)
+    cuttable = [axis for axis, count in enumerate(units) if count > 1]
+    for axis in rng.sample(cuttable, min(len(cuttable), rng.choice((1, 2, 2, 3)))):
+        counts[axis] = rng.randint(2, min(units[axis], rng.choice((3, 3, 7))))
+    if counts[2] > 1 or counts[3] > 1:
+        counts[1] = p.groups
+    split = _native.Split(counts, [rng.random() < 0.25 for _ in range(3)], rng.random() < 0.15)
+    try:
+        return split if len(p.pieces(split)) <= 12 else None
+    except convtune.Error as error:
+        assert "no piece of the split has any input" in str(error)
+        return None
 
 
 def tuner_and_environment(device):
+    if device == "cuda":
+        tuner = backends.backend_for(torch.device("cuda", 0)).tuner()
+        return tuner, tuner.catalog, _devices.environment_text(_devices.gpu(0).environment)
     backend = backends.backend_for(torch.device("cpu"))
     if device == "cpu":
         environment = _devices.host().environment | backends.host_environment()

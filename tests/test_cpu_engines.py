@@ -60,6 +60,12 @@ def test_lower_precision_for_matrix_products_does_not_reach_convolutions():
     assert max(map(error_of, found, case.exact())) < 4e-6
 
 
+def test_torchs_kernel_is_not_tried_where_it_hangs():
+    Case((4, 3, 30, 30), (16, 3, 1, 1), stride=2, last=True).check()
+    [choice] = [c for c in convtune.choices() if c.direction == "backward_filter"]
+    assert "torch" not in {c.engine for c in choice.candidates}
+
+
 def peak_allocated_bytes(work):
     with torch.profiler.profile(profile_memory=True) as profile:
         work()

@@ -26,7 +26,7 @@ def test_an_old_cudnn_is_refused(gpu, version, text):
 
 
 def test_a_library_that_is_not_the_driver_is_refused():
-    with pytest.raises(convtune.Error, match="no cuGetProcAddress_v2.*NVIDIA driver"):
+    with pytest.raises(convtune.Error, match=r"no cuGetProcAddress_v2.*NVIDIA driver"):
         _native.Driver("libm.so.6")
 
 

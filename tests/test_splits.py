@@ -3,49 +3,13 @@
 import collections
 import random
 
-import convtune
 import pytest
 import torch
-from cases import TOLERANCES, error_of, random_case
+from cases import TOLERANCES, error_of
 from convtune import _native
 from convtune._torch.engines.base import TORCH_DTYPES
-from convtune._vocabulary import BACKWARD_DATA, BACKWARD_FILTER, CUT_AXES, FULL_ALIGNMENT
-from forcing import exact_result, operands, run_forced
-
-
-def random_problem(seed, direction):
-    case, rng = random_case(seed, transposed=False), random.Random(seed)
-    post = [padding + rng.choice((0, 0, 1, 4)) for padding in case.padding]
-    return _native.Problem(
-        direction,
-        TORCH_DTYPES.index(case.dtype),
-        case.input,
-        case.weight,
-        case.stride,
-        case.padding,
-        post,
-        case.dilation,
-        case.groups,
-        case.last,
-        False,
-        FULL_ALIGNMENT,
-    )
-
-
-def random_split(rng, p):
-    x, w, y = p.shapes
-    rows = y[2:]
-    if p.direction == BACKWARD_DATA:
-        rows = [
-            -(-(n + pre % s) // s) for n, pre, s in zip(x[2:], p.pre_padding, p.stride, strict=True)
-        ]
-    units = [x[0], p.groups, w[0] // p.groups, w[1], *[1] * (3 - p.rank), *rows]
-    counts = [1] * len(units)
-    for axis in rng.sample(range(len(units)), rng.choice((2, 3, 4))):
-        counts[axis] = rng.randint(1, min(units[axis], rng.choice((3, 3, 7))))
-    if counts[2] > 1 or counts[3] > 1:
-        counts[1] = p.groups
-    return _native.Split(counts, [rng.random() < 0.25 for _ in range(3)], rng.random() < 0.15)
+from convtune._vocabulary import BACKWARD_FILTER, CUT_AXES, FULL_ALIGNMENT
+from forcing import exact_result, operands, random_problem, random_split, run_forced
 
 
 @pytest.mark.parametrize("direction", range(3))
@@ -54,11 +18,7 @@ def test_random_splits_are_exact(device, direction):
     for seed in range(250 if device == "cpu" else 100):
         rng, problem = random.Random(seed), random_problem(seed, direction)
         split, dtype = random_split(rng, problem), TORCH_DTYPES[problem.dtype]
-        try:
-            if len(problem.pieces(split)) > 12:
-                continue
-        except convtune.Error as error:
-            assert "no piece of the split has any input" in str(error)
+        if split is None:
             continue
         tensors = operands(problem, dtype)
         pick = rng.choice if device == "cpu" else lambda engines: engines[0]

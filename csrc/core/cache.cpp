@@ -46,6 +46,12 @@ bool Cache::Slot::is_ready() const {
          (choice->calls_before_search == 0 || calls < choice->calls_before_search);
 }
 
+void Cache::Slot::unsettle() {
+  Choice stale = *choice;
+  stale.unsettled = true;
+  choice = std::make_shared<const Choice>(std::move(stale));
+}
+
 std::shared_ptr<Cache::Entry>* Cache::locate(const Key& key) {
   auto* entry = searched_.find(key);
   return entry ? entry : untimed_.find(key);
@@ -86,6 +92,13 @@ void Cache::promote(const Key& key, const std::shared_ptr<Entry>& entry) {
   if (std::ranges::count(sizes, key.problem)) return;
   if (sizes.size() == kMostNeighbours) sizes.erase(sizes.begin());
   sizes.push_back(key.problem);
+  // The layer's other sizes may now have a nearer neighbour.
+  for (const auto& [other, untimed] : untimed_) {
+    if (other.problem.w().sizes != key.problem.w().sizes || layer_of(other) != layer) continue;
+    for (Slot& slot : untimed->slots) {
+      if (slot.choice && (slot.choice->calls_before_search || slot.choice->missed)) slot.unsettle();
+    }
+  }
 }
 
 Cache::Hit Cache::find(const Key& key, const Asker& asker, bool capturing) {
@@ -204,13 +217,19 @@ Cache::Claim::~Claim() {
   std::lock_guard lock(cache_.mutex_);
   if (choice != found_) add_slot(*entry_, asker_).choice = choice;
   if (!owner_) return;
-  // A plan that has just been found wrong must not go on running under other options.
+  // Choices made under other options follow the record, as they would in a process that loaded it.
   for (Slot& slot : entry_->slots) {
+    if (!slot.choice || !slot.choice->runnable) continue;
+    const Plan& plan = slot.choice->runnable->plan();
     auto condemned = [&](const Candidate& c) {
-      return !c.rejected.empty() && c.plan.same_as(slot.choice->runnable->plan());
+      return !c.rejected.empty() && c.plan.same_as(plan);
     };
-    if (slot.choice && slot.choice->runnable && std::ranges::any_of(record.candidates, condemned)) {
+    const auto best = fastest(record, key_.problem, *slot.policy, slot.choice->budget_bytes);
+    if (std::ranges::any_of(record.candidates, condemned)) {
       slot.choice = nullptr;
+    } else if (slot.choice->origin == Origin::timed && best &&
+               !record.candidates[*best].plan.same_as(plan)) {
+      slot.unsettle();
     }
   }
   entry_->record = std::move(record);

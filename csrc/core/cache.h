@@ -86,6 +86,8 @@ class Cache {
     std::shared_ptr<const Policy> detour;
     Index detour_calls = 0, next_detour_calls = 0, calls_at_shortage = 0;
     bool is_ready() const;
+    // The next call makes the choice again.
+    void unsettle();
   };
   struct Entry {
     // Orders entries by when they were first met.

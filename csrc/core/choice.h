@@ -23,7 +23,7 @@ struct Choice {
   // The policy is frozen, and no record had a timed plan for it.
   bool missed = false;
   bool captured = false;
-  // Made during a capture, or its check proved nothing: the next ordinary call looks again.
+  // Made in a capture, not yet proved right, or overtaken: the next ordinary call looks again.
   bool unsettled = false;
   // Calls to go until a size that runs untimed has earned its search. Zero for no search.
   Index calls_before_search = 0;

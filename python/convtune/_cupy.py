@@ -69,7 +69,7 @@ def _check_arrays(cupy: Any, arrays: Sequence[Any]) -> None:
     for array in arrays:
         if not isinstance(array, cupy.ndarray):
             raise like(TypeError)(
-                f"convtune.cupy takes CuPy arrays, but got {type(array).__name__}. Use cupy.asarray."
+                f"convtune.cupy takes CuPy arrays, not {type(array).__name__}. Use cupy.asarray."
             )
     dtypes, devices = [a.dtype.name for a in arrays], [a.device.id for a in arrays]
     if dtypes[0] not in DTYPES or len(set(dtypes)) > 1 or len(set(devices)) > 1:
@@ -103,7 +103,10 @@ def compute(
     result, shapes = RESULT[direction], [a.shape, b.shape]
     shapes.insert(result, None if direction == FORWARD else _sizes(shape))
     x, w = shapes[X], shapes[W]
-    g = make_geometry(w[2:], *arguments, False) if 3 <= len(w) == len(x) <= 5 else None
+    stride, padding, dilation, groups = arguments
+    g = None
+    if 3 <= len(w) == len(x) <= 5:
+        g = make_geometry(w[2:], stride, padding, dilation, groups, False)
     y = g and output_shape(g, (max(x[0], 1), *x[1:]), w, ())
     y = y and (x[0], *y[1:])
     if (

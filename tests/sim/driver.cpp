@@ -185,9 +185,12 @@ void cuMemsetD16Async(DevicePointer address, unsigned short value, size_t values
                    [=] {
                      count("memsets");
                      charge_launch(*stream);
-                     if (skipping_arithmetic() && 2 * values > kLargestFillWithoutArithmetic)
-                       return;
-                     std::fill_n(data, values, value);
+                     // The ends are always filled, because the guards lie there.
+                     const size_t end = skipping_arithmetic()
+                                            ? std::min(values, kLargestFillWithoutArithmetic / 4)
+                                            : values;
+                     std::fill_n(data, end, value);
+                     if (end < values) std::fill_n(data + values - end, end, value);
                    }});
 }
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from convtune import _native
 from convtune._torch import original
 from convtune._torch.engines.base import Piece, make_offer
-from convtune._vocabulary import BACKWARD_FILTER, FORWARD, RESULT, W, X, Y
+from convtune._vocabulary import BACKWARD_DATA, BACKWARD_FILTER, FORWARD, RESULT, W, X, Y
 
 _CPU = torch.device("cpu")
 
@@ -60,12 +60,21 @@ def _bound_bytes(p: Piece) -> int:
     )
     inputs = p.x[1] if p.x[1] < 4 and p.direction == FORWARD else _blocked(p.x[1])
     blocked = batch * (inputs * image + _blocked(p.y[1]) * p.positions) + blocked_w
-    scratch = (threads + 1) * blocked_w * (p.direction == BACKWARD_FILTER)
+    scratch = (threads + 3) * blocked_w * (p.direction == BACKWARD_FILTER)
     if any(s > 1 for s in g.stride):
         scratch += threads * _blocked(p.x[1]) * p.positions
+        scratch += (blocked - blocked_w) * (p.direction == BACKWARD_DATA)
+    if p.channels_last and len(p.x) != 4:
+        elements += x + w + y
     if not _has_direct_kernel(p):
         scratch += threads * (unfolded + (x + y) // batch)
     return elements * p.element_bytes + (blocked + scratch) * 4 + threads * 2**14
+
+
+def _may_hang(p: Piece) -> bool:
+    """oneDNN can loop for ever on the weight gradient of a thin, strided 1x1 in channels-last."""
+    thin = p.taps == 1 and p.w[1] < 16 and max(p.geometry.stride) > 1
+    return thin and p.channels_last and p.direction == BACKWARD_FILTER
 
 
 class TorchKernel:
@@ -74,6 +83,8 @@ class TorchKernel:
     def offer(self, piece: Piece) -> _native.Engine | None:
         # Some of torch's kernels index with 32 bits, and none is asked about absurd sizes.
         if max(*piece.padded, *piece.geometry.stride, *piece.geometry.dilation) >= 2**31:
+            return None
+        if _may_hang(piece):
             return None
         return make_offer(self.name, 20, _bound_bytes(piece), framework=True, fallback=True)
 

@@ -1,0 +1,215 @@
+"""What only a GPU can show: cuDNN's results on our descriptors, the kernels, and torch.cuda."""
+
+import concurrent.futures
+import dataclasses
+import random
+
+import convtune
+import pytest
+import torch
+from cases import TOLERANCES, Case, error_of, random_case
+from convtune._torch.engines.base import TORCH_DTYPES
+from forcing import exact_result, operands, random_problem, random_split, run_forced
+
+MIB = 2**20
+# TF32 keeps as many bits as float16.
+TF32 = TOLERANCES[torch.float16]
+LAYER = Case((32, 64, 56, 56), (64, 64, 3, 3), padding=1, device="cuda")
+
+
+def assert_nothing_failed():
+    tried = [c for choice in convtune.choices() for c in choice.candidates]
+    assert tried and [c for c in tried if "failed" in (c.rejected or "")] == []
+
+
+def small_network():
+    layers = [torch.nn.Conv2d(32, 32, 3, padding=1), torch.nn.ReLU(), torch.nn.Conv2d(32, 32, 3)]
+    return torch.nn.Sequential(*layers).cuda()
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("budget", [0, 2 * MIB, 16 * MIB, 1024 * MIB])
+def test_a_real_layer_under_a_budget(budget, dtype, last):
+    case = dataclasses.replace(LAYER, dtype=dtype, last=last)
+    case.check(max(TF32, TOLERANCES[dtype]), max_workspace=budget)
+    assert convtune.stats().peak_workspace_bytes <= budget
+    assert_nothing_failed()
+
+
+@pytest.mark.parametrize("direction", range(3))
+def test_views_staging_and_accumulation(direction):
+    ran = 0
+    for seed in range(60):
+        problem = random_problem(seed, direction)
+        split, dtype = random_split(random.Random(seed), problem), TORCH_DTYPES[problem.dtype]
+        if split is None:
+            continue
+        tensors = [t.cuda() for t in operands(problem, dtype)]
+        found = run_forced("cuda", problem, split, tensors, lambda engines: engines[0])
+        if found is not None:
+            ran += 1
+            tolerance = TF32 if dtype == torch.float32 else TOLERANCES[dtype]
+            assert error_of(found, exact_result(problem, tensors)) <= tolerance, seed
+    assert ran > 30
+
+
+def test_random_geometries_without_tf32():
+    for seed in range(40):
+        case = dataclasses.replace(random_case(seed), device="cuda")
+        case.check(max_workspace=2 ** (10 + seed % 12), use_tf32=False, max_search_seconds=0.1)
+    assert_nothing_failed()
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((2, 2560, 16, 16), (1280, 2560, 3, 3), padding=1),
+        Case((1, 128, 512, 512), (128, 128, 3, 3), padding=1, dtype=torch.float16),
+        Case((1, 64, 16, 112, 112), (64, 64, 3, 3, 3), padding=1, dtype=torch.bfloat16),
+        Case((4, 256, 8000), (256, 128, 16), 8, 4, output_padding=0),
+    ],
+    ids=["channels", "bands", "volume", "transposed"],
+)
+def test_hard_layers_keep_tensor_cores(case):
+    case = dataclasses.replace(case, device="cuda")
+    case.check(max(TF32, TOLERANCES[case.dtype]), cudnn_conv_algo_search="HEURISTIC")
+    assert all(choice.tensor_cores and choice.pieces > 1 for choice in convtune.choices())
+    assert_nothing_failed()
+
+
+def test_a_sample_past_2_to_the_31_elements():
+    if torch.cuda.mem_get_info()[0] < 12 * 2**30:
+        pytest.skip("it needs 12 GiB of free GPU memory")
+    x = torch.randn(1, 64, 5800, 5800, dtype=torch.float16, device="cuda")
+    w = torch.randn(8, 64, 3, 3, dtype=torch.float16, device="cuda")
+    y = convtune.functional.conv2d(x, w, options={"cudnn_conv_algo_search": "HEURISTIC"})
+    exact = torch.conv2d(x[..., -66:, -66:].double(), w.double())
+    assert error_of(y[..., -64:, -64:], exact) <= TOLERANCES[torch.float16]
+    assert_nothing_failed()
+
+
+def test_torchs_depthwise_kernel_stays_within_its_bound():
+    case = Case((16, 96, 56, 56), (96, 1, 3, 3), padding=1, groups=96, device="cuda")
+    for budget in (4 * MIB, 32 * MIB):
+        case.check(pin_engines="torch", max_workspace=budget)
+        x, w = case.tensors()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        y = case.call(
+            convtune.functional, x, w, options={"pin_engines": "torch", "max_workspace": budget}
+        )
+        assert torch.cuda.max_memory_allocated() - before <= y.nbytes + budget
+    assert {choice.engine for choice in convtune.choices()} == {"torch"}
+
+
+def test_a_search_leaves_torchs_memory_counters_alone():
+    x, w = LAYER.tensors()
+    torch.cuda.reset_peak_memory_stats()
+    before, state = torch.cuda.memory_allocated(), torch.cuda.get_rng_state()
+    y = convtune.functional.conv2d(x, w, padding=1)
+    assert torch.cuda.max_memory_allocated() - before <= y.nbytes + MIB
+    assert torch.equal(state, torch.cuda.get_rng_state())
+
+
+def test_streams_and_threads():
+    def work(_):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            LAYER.check(TF32, max_workspace="8MiB")
+
+    searches = convtune.stats().searches
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(8)))
+    assert convtune.stats().searches == searches + 3
+
+
+def test_a_nearly_full_gpu():
+    x, w = LAYER.tensors()
+    exact, y = LAYER.exact()[0], torch.empty_like(x)
+    convtune.functional.conv2d(x[:1], w)
+    torch.cuda.empty_cache()
+    ballast = torch.empty(torch.cuda.mem_get_info()[0] - 24 * MIB, dtype=torch.uint8, device="cuda")
+    del y
+    y = convtune.functional.conv2d(x, w, padding=1, options={"max_workspace": "1GiB"})
+    del ballast
+    torch.cuda.empty_cache()
+    assert error_of(y, exact) <= TF32
+
+
+def test_torchs_allocator_as_the_external_one():
+    convtune.configure(
+        gpu_external_alloc=torch.cuda.caching_allocator_alloc,
+        gpu_external_free=torch.cuda.caching_allocator_delete,
+        gpu_external_empty_cache=torch.cuda.empty_cache,
+    )
+    LAYER.check(TF32)
+    held, allocated = convtune.stats().arena_bytes, torch.cuda.memory_allocated()
+    convtune.release_memory()
+    assert allocated - torch.cuda.memory_allocated() >= held > 0
+
+
+def test_a_cuda_graph_outlives_the_cache_and_the_arena():
+    model = convtune.convert(small_network(), max_workspace="2MiB")
+    x = torch.randn(16, 32, 64, 64, device="cuda", requires_grad=True)
+    model(x).sum().backward()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = model(x)
+        [dx] = torch.autograd.grad(y, x, torch.ones_like(y))
+    convtune.cache.clear()
+    convtune.release_memory()
+    x.detach().normal_()
+    graph.replay()
+    wanted = convtune.revert(model)(x)
+    assert error_of(y, wanted.double()) <= 2 * TF32
+    # Rounding flips a few ReLUs, so only the whole gradient is close.
+    assert (dx - torch.autograd.grad(wanted.sum(), x)[0]).norm() <= 0.05 * dx.norm()
+
+
+def test_enable_with_autocast():
+    model, x = small_network(), torch.randn(8, 32, 32, 32, device="cuda")
+    wanted = model(x).double()
+    with convtune.enable(max_workspace="1MiB"):
+        with torch.autocast("cuda"):
+            y = model(x)
+        y.sum().backward()
+    assert y.dtype == torch.float16 and error_of(y, wanted) <= 2 * TF32
+    assert {c.direction for c in convtune.choices()} == {
+        "forward",
+        "backward_data",
+        "backward_filter",
+    }
+
+
+def test_cupy_on_its_own_stream_and_in_a_graph():
+    cupy = pytest.importorskip("cupy")
+    exact = LAYER.exact()[0]
+    x, w = map(cupy.from_dlpack, LAYER.tensors())
+    torch.cuda.synchronize()
+    options = {"max_workspace": "4MiB", "use_tf32": True}
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        y = convtune.cupy.conv(x, w, padding=1, options=options)
+        dx = convtune.cupy.conv_backward_data(y, w, x.shape, padding=1, options=options)
+        dw = convtune.cupy.conv_backward_filter(x, y, w.shape, padding=1, options=options)
+        stream.begin_capture()
+        replayed = convtune.cupy.conv(x, w, padding=1, options=options)
+        stream.end_capture().launch(stream)
+        stream.synchronize()
+    x, w, y, dx, dw, replayed = (torch.from_dlpack(a).double() for a in (x, w, y, dx, dw, replayed))
+    assert error_of(y, exact) <= TF32 and error_of(replayed, exact) <= TF32
+    assert error_of(dx, torch.nn.grad.conv2d_input(x.shape, w, y, padding=1)) <= TF32
+    assert error_of(dw, torch.nn.grad.conv2d_weight(x, w.shape, y, padding=1)) <= TF32
+
+
+def test_reduce_overhead():
+    model, x = small_network(), torch.randn(16, 32, 64, 64, device="cuda")
+    wanted = model(x).detach().double()
+    compiled = torch.compile(
+        convtune.convert(model, max_workspace="2MiB"), mode="reduce-overhead", fullgraph=True
+    )
+    for _ in range(4):
+        model.zero_grad()
+        y = compiled(x)
+        assert error_of(y.detach(), wanted) <= 2 * TF32
+        y.sum().backward()
+    assert 0 < convtune.stats().peak_workspace_bytes <= 2 * MIB
