@@ -6,7 +6,8 @@ from convtune.functional import conv1d
 
 
 def run(length, **options):
-    return conv1d(torch.ones(2, 32, length), torch.ones(32, 32, 3), options=options)
+    x, w = torch.ones(2, 32, length), torch.ones(32, 32, 3)
+    return conv1d(x.half(), w.half(), options=options)
 
 
 def searches_during(work):
@@ -23,24 +24,26 @@ def test_only_the_first_few_sizes_are_searched_at_once(device):
 
 
 def test_a_new_size_runs_on_its_neighbours_engine(gpu):
-    gpu.set_clock(lambda run: 1e-3 if run.tensor_cores else 1e-4)
+    run(400, cudnn_conv_algo_search="HEURISTIC")
+    favourite = gpu.executions()[0].engine
+    gpu.set_clock(lambda run: 1e-3 if run.engine == favourite else 1e-4)
     for length in (400, 404, 408, 412):
         run(length)
     start = len(gpu.executions())
     run(420)
     [only] = gpu.executions()[start:]
-    assert not only.tensor_cores and "a neighbour's plan" in convtune.report()
+    assert only.engine != favourite and "a neighbour's plan" in convtune.report()
     # Far from any searched size, the heuristic decides.
     run(40_000)
-    assert gpu.executions()[-1].tensor_cores
+    assert convtune.report().count("a neighbour's plan") == 1
 
 
 def test_a_neighbours_split_is_scaled_to_fit(gpu):
     for length in (4000, 4004, 4008, 4012, 9000):
-        assert run(length, max_workspace="512KiB").eq(96).all()
+        assert run(length, max_workspace="256KiB").eq(96).all()
     *_, neighbour, choice = convtune.choices()
     assert choice.tensor_cores and choice.pieces > neighbour.pieces > 1
-    assert choice.workspace_bytes <= 512 * 2**10
+    assert choice.workspace_bytes <= 256 * 2**10
 
 
 def test_a_size_is_searched_once_it_has_come_back_often_enough(gpu):

@@ -10,7 +10,7 @@ from convtune._torch.engines.torch_kernel import TorchKernel
 from convtune.functional import conv2d
 
 CASE = Case((4, 32, 24, 24), (32, 32, 3, 3), padding=1)
-ONE_IMAGE = Case((1, 32, 96, 48), (32, 32, 3, 3), padding=1)
+ONE_IMAGE = Case((1, 128, 96, 24), (128, 128, 3, 3), padding=1)
 
 
 def failures():
@@ -42,7 +42,7 @@ def test_a_faulty_winner_is_caught_in_every_direction(gpu, fault, reason, dtype)
 
 
 def test_one_wrong_piece_is_caught_with_no_timing(gpu):
-    options = {"max_workspace": "512KiB", "cudnn_conv_algo_search": "HEURISTIC"}
+    options = {"max_workspace": "1280KiB", "cudnn_conv_algo_search": "HEURISTIC"}
     x, w = ONE_IMAGE.tensors()
     conv2d(x, w, padding=1, options=options)
     pieces = convtune.choices()[0].pieces

@@ -89,7 +89,8 @@ def test_a_graphs_workspace_is_not_given_back_to_the_pool(cupy, gpu):
     wanted = conv(x, w, options={"use_tf32": True})
     cupy.stream = types.SimpleNamespace(ptr=gpu.create_stream(), is_capturing=lambda: True)
     gpu.begin_capture(cupy.stream.ptr)
-    y = conv(x, w, options={"use_tf32": True})
+    # The strided weight is copied, and the graph needs that copy too.
+    y = conv(x, np.repeat(w, 2, axis=-1)[..., ::2], options={"use_tf32": True})
     gpu.replay(gpu.end_capture(cupy.stream.ptr))
     assert gpu.executions()[-1].workspace_bytes > 0
     np.testing.assert_array_equal(y, wanted)

@@ -33,9 +33,10 @@ def test_the_budget_holds_while_searching_and_the_scratch_goes_back(gpu, budget)
 def test_a_cached_call_does_nothing_but_run_the_plan(gpu):
     gpu.skip_arithmetic()
     x, w = (t.requires_grad_() for t in CASE.tensors())
+    options = {"max_workspace": "2MiB", "cudnn_conv_algo_search": "HEURISTIC"}
 
     def step():
-        y = convtune.functional.conv2d(x, w, padding=1, options={"max_workspace": "2MiB"})
+        y = convtune.functional.conv2d(x, w, padding=1, options=options)
         torch.autograd.grad(y, (x, w), x.detach())
 
     step()
@@ -117,8 +118,9 @@ def test_an_engine_that_runs_out_of_memory_is_not_rejected(gpu):
     faults = iter(["out_of_memory"])
     gpu.set_fault(lambda run: next(faults, None))
     gpu.skip_arithmetic()
-    forward(), forward()
+    forward()
     assert {c.rejected for c in convtune.choices()[0].candidates} == {None}
+    assert gpu.cache_emptied == 1 and convtune.choices()[0].pieces == 1
 
 
 def test_deterministic_calls_raise_rather_than_change_plan(gpu):

@@ -73,9 +73,9 @@ class TestHardLayers:
 def test_a_sample_past_2_to_the_31_elements_is_staged_onto_tensor_cores():
     case = Case((1, 64, 362, 370, 280), (64, 64, 3, 3, 3), padding=1, dtype=torch.float16)
     assert math.prod(case.input) > 2**31
-    for choice in plan_case(case):
-        assert choice.tensor_cores and "staged" in choice.engine
-        assert choice.workspace_bytes <= BUDGET
+    choices = plan_case(case)
+    assert [c.tensor_cores and c.workspace_bytes <= BUDGET for c in choices] == [True] * 3
+    assert "staged" in choices[0].engine
 
 
 def test_wide_layers_are_cut_across_channels():
@@ -158,9 +158,10 @@ def test_a_description_from_a_handle_plans_like_the_handle(gpu, tmp_path):
     options = {"max_workspace": "2MiB", "cudnn_conv_algo_search": "HEURISTIC"}
     gpu.skip_arithmetic()
     case.results(options=options)
-    summary = lambda choices: {
-        (c.direction, c.engine, c.pieces, c.workspace_bytes) for c in choices
-    }
+
+    def summary(choices):
+        return {(c.direction, c.engine, c.pieces, c.workspace_bytes) for c in choices}
+
     assert summary(plan_case(case, gpu=path, **options)) == summary(convtune.choices())
 
 

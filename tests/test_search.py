@@ -8,7 +8,9 @@ import convtune
 import pytest
 import torch
 from cases import Case
+from convtune._torch.arguments import obstacle
 from convtune.functional import conv2d
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 CASE = Case((16, 64, 28, 28), (64, 64, 3, 3), padding=1)
 
@@ -44,16 +46,27 @@ def test_whichever_engine_is_fastest_wins(counting):
 
 
 def test_within_noise_less_workspace_wins(counting):
-    counting.set_clock(lambda run: 1e-4 if run.workspace_bytes else 1.01e-4)
     forward()
-    assert convtune.choices()[0].workspace_bytes == 0
+    leanest = min(c.workspace_bytes for c in timed(convtune.choices()[0]))
+    for slower, wins in ((1.01, True), (1.05, False)):
+        convtune.cache.clear()
+        counting.set_clock(
+            lambda run, s=slower: 1e-4 * (s if run.workspace_bytes == leanest else 1)
+        )
+        forward()
+        assert (convtune.choices()[0].workspace_bytes == leanest) == wins
 
 
 def test_clear_losers_are_timed_once_and_close_rivals_again(counting):
-    counting.set_clock(lambda run: 1e-4 if run.tensor_cores else 1e-3)
+    forward()
+    numbers = collections.Counter(number(c) for c in timed(convtune.choices()[0]))
+    [(close, _)], start = numbers.most_common(1), len(counting.executions())
+    convtune.cache.clear()
+    counting.set_clock(lambda run: 1e-4 if run.engine == close else 1e-3)
     forward()
     runs = collections.Counter(
-        (r.tensor_cores, r.engine, r.knobs, r.workspace_bytes) for r in counting.executions()
+        (r.engine == close, r.engine, r.knobs, r.workspace_bytes)
+        for r in counting.executions()[start:]
     )
     assert {count for key, count in runs.items() if not key[0]} == {2}
     assert min(count for key, count in runs.items() if key[0]) > 2
@@ -142,11 +155,27 @@ def test_torchs_flags_set_the_filters(counting):
 
 
 def test_the_flag_reads_free_memory_once_a_problem(counting):
-    counting.set_capacity(4 * 2**20)
+    counting.set_capacity(48 * 2**20)
     for _ in range(3):
-        forward(cudnn_conv_use_max_workspace=True)
+        forward(Case((64, 64, 80, 80), (64, 64, 3, 3)), cudnn_conv_use_max_workspace=True)
     assert counting.counters().mem_info_calls == 1
-    assert 2**20 < convtune.choices()[0].workspace_bytes <= 0.9 * 4 * 2**20
+    assert 32 * 2**20 < convtune.choices()[0].workspace_bytes <= 0.9 * 48 * 2**20
+
+
+def test_the_flag_is_not_starved_by_the_frameworks_cache(counting):
+    counting.set_capacity(0)
+    counting.on_empty_cache = lambda: counting.set_capacity(2**30)
+    forward(cudnn_conv_use_max_workspace=True)
+    [choice] = convtune.choices()
+    assert choice.tensor_cores and choice.pieces == 1
+
+
+def test_switching_cudnn_off_leaves_gpu_tensors_to_torch():
+    with FakeTensorMode():
+        x = torch.empty(1, 1, 3, 3, device="cuda")
+    assert obstacle(x, x, None) == ""
+    with torch.backends.cudnn.flags(enabled=False):
+        assert "cudnn.enabled is off" in obstacle(x, x, None)
 
 
 def test_a_gradient_that_nobody_wants_is_not_searched(counting):

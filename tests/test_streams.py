@@ -10,7 +10,7 @@ from cases import Case, error_of
 from convtune import _devices
 from convtune.functional import conv2d
 
-CASE = Case((8, 32, 24, 24), (32, 32, 3, 3), padding=1)
+CASE = Case((8, 64, 20, 20), (64, 64, 3, 3), padding=1)
 SPLIT = {"max_workspace": "512KiB"}
 
 

@@ -64,16 +64,19 @@ class PythonKernel : public Kernel {
   PythonKernel(Engine engine, const Problem& problem, Place place, py::object run)
       : Kernel(std::move(engine)), problem_(problem), place_(place), run_(share(std::move(run))) {}
 
-  void run(const Pointers& pointers, char*, Stream) const override {
+  void run(const Pointers& pointers, char*, Stream) const override { call(pointers, true); }
+  void rehearse(const Pointers& pointers, char*, Stream) const override { call(pointers, false); }
+
+ private:
+  void call(const Pointers& pointers, bool deliver) const {
     in_python([&] {
       auto operand = [&](Operand which) {
         return exported(problem_, which, pointers[which], place_);
       };
-      (*run_)(operand(kX), operand(kW), operand(kY));
+      (*run_)(deliver, operand(kX), operand(kW), operand(kY));
     });
   }
 
- private:
   Problem problem_;
   Place place_;
   SharedObject run_;

@@ -41,7 +41,13 @@ Index Decision::read_budget() const {
   } else if (claim_.choice && !claim_.choice->captured && !claim_.search_due) {
     budget = claim_.choice->budget_bytes;
   } else if (!capturing_) {
-    budget = call_.device.free_bytes() / 10 * 9;
+    Index free_bytes = call_.device.free_bytes();
+    // The framework may have cached it all. Asking for the most must not then give next to nothing.
+    if (free_bytes < kDefaultBudgetBytes) {
+      tuner_.workspaces_->make_room(*tuner_.framework_);
+      free_bytes = call_.device.free_bytes();
+    }
+    budget = free_bytes / 10 * 9;
   }
   const Index room = tuner_.workspaces_->limit_bytes() - kCheckPrefixBytes - 2 * kCheckSuffixBytes;
   return std::clamp<Index>(room, 0, budget);
@@ -204,7 +210,7 @@ void Decision::give_up() {
   if (!observer_ || (claim_.choice && !claim_.choice->runnable)) return;
   observer_->warn(concat("No plan works for ", problem_.text(), " (",
                          failed == record_.candidates.end()
-                             ? "no engine supports it"
+                             ? planner().why_no_engines()
                              : concat(failed->plan.text(), " ", failed->rejected),
                          "), so it is left to the framework, outside the budget."));
 }

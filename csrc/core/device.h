@@ -44,6 +44,8 @@ class Device : public Upstream {
 
   // Creates what may not be created during a graph capture, unless it exists.
   virtual void prepare(bool /*capturing*/) {}
+  // While the result is held, this thread's set-up work does not invalidate captures.
+  virtual std::shared_ptr<void> tolerate_captures() { return nullptr; }
   virtual bool is_capturing(Stream) { return false; }
   // Unlike a handle, never reused for another stream.
   virtual uint64_t stream_id(Stream) { return 0; }

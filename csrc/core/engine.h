@@ -51,6 +51,11 @@ class Kernel {
   // `scratch` is aligned to 256 bytes and dirty. So is the result, unless the problem accumulates.
   virtual void run(const Pointers& pointers, char* scratch, Stream stream) const = 0;
 
+  // What a whole framework engine costs when the framework keeps the result that it allocates.
+  virtual void rehearse(const Pointers& pointers, char* scratch, Stream stream) const {
+    run(pointers, scratch, stream);
+  }
+
  private:
   Engine engine_;
 };

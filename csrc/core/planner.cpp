@@ -282,6 +282,11 @@ bool Planner::has_engines() const {
   return std::ranges::any_of(*listed_, [](const Engine& e) { return e.excluded.empty(); });
 }
 
+std::string Planner::why_no_engines() const {
+  const std::string cause = listed_->empty() ? "" : ": " + listed_->front().excluded;
+  return "no engine supports it on this device" + cause;
+}
+
 std::string Planner::explain_no_fit() {
   const std::string head =
       concat("No plan can run ", problem_.text(), " within ", bytes_text(budget_), ". ");
@@ -304,7 +309,7 @@ std::string Planner::explain_no_fit() {
     return head +
            (has_engines()
                 ? "The options leave it no engine: see ban_engines, deterministic and use_tf32."
-                : "No engine supports this shape and dtype on this device.");
+                : "Whatever the budget, " + why_no_engines() + ".");
   }
   return concat(head, "The smallest budget found to work is ", bytes_text(*smallest),
                 ": raise max_workspace", policy_.split ? "." : ", or turn split on.");

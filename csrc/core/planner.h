@@ -24,6 +24,8 @@ class Planner {
   std::optional<Plan> adapt(const Problem& neighbour, const Plan& plan);
 
   bool has_engines() const;
+  // For a problem with none, the source's reason.
+  std::string why_no_engines() const;
   // Says why nothing fits, and what would.
   std::string explain_no_fit();
 

@@ -17,7 +17,9 @@ Runnable::Runnable(Catalog& catalog, const Problem& problem, const Plan& plan)
 }
 
 void Runnable::run(const Call& call, char* workspace) const {
-  if (schedule_.is_whole()) return kernels_[0]->run(call.pointers, workspace, call.stream);
+  if (schedule_.is_whole() && !plan_.is_framework_call()) {
+    return kernels_[0]->run(call.pointers, workspace, call.stream);
+  }
   run_steps(call, workspace, 0, schedule_.steps());
 }
 
@@ -44,6 +46,8 @@ void Runnable::warm_up(const Call& call, char* workspace) const {
 
 void Runnable::run_step(const Call& call, char* workspace, const Schedule::Step& step,
                         const Schedule::Step* previous) const {
+  if (plan_.is_framework_call())
+    return kernels_[0]->rehearse(call.pointers, workspace, call.stream);
   const Problem& whole = schedule_.problem();
   const Operand result = whole.result();
   auto box = [&](Operand operand) {

@@ -23,6 +23,7 @@ class Runnable {
   const Plan& plan() const { return plan_; }
   const Schedule& schedule() const { return schedule_; }
 
+  // A framework call is only rehearsed, for timing: it writes no result.
   void run(const Call& call, char* workspace) const;
   // Steps [begin, end). Consecutive ranges on one workspace make up a `run`.
   void run_steps(const Call& call, char* workspace, Index begin, Index end) const;

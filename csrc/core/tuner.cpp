@@ -42,7 +42,7 @@ Tuner::Tuner(Cache& cache, std::shared_ptr<Workspaces> workspaces,
       environment_(intern_environment(environment)) {}
 
 Outcome Tuner::run(const Problem& problem, const std::shared_ptr<const Policy>& policy,
-                   const Pointers& pointers, Stream stream) {
+                   const Pointers& pointers, Stream stream, bool made_room) {
   const Device::Entered entered(device());
   const bool capturing = device().is_capturing(stream);
   const Call call{device(), pointers, stream};
@@ -54,6 +54,7 @@ Outcome Tuner::run(const Problem& problem, const std::shared_ptr<const Policy>& 
   const Index budget = hit.choice ? hit.choice->budget_bytes : kDefaultBudgetBytes;
   try {
     if (!hit.choice) {
+      const auto tolerant = device().tolerate_captures();
       device().prepare(capturing);
       Cache::Claim claim(cache_, key, asker, !capturing);
       if (!claim.ready) return Decision(*this, problem, policy, call, capturing, claim).run();
@@ -62,6 +63,12 @@ Outcome Tuner::run(const Problem& problem, const std::shared_ptr<const Policy>& 
     }
     return execute(*hit.choice, call, capturing);
   } catch (const OutOfMemory& shortage) {
+    // The driver and cuDNN allocate for themselves too, and cannot use what the framework has
+    // cached.
+    if (shortage.bytes == 0 && !made_room && !capturing) {
+      workspaces_->make_room(*framework_);
+      return run(problem, policy, pointers, stream, true);
+    }
     const auto smaller =
         smaller_than(*policy, shortage.bytes ? shortage.bytes : budget, !!hit.choice);
     const std::string message = concat(shortage.what(), ", running ", problem.text(),

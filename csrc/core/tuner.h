@@ -23,7 +23,7 @@ class Tuner {
         const std::string& environment);
 
   Outcome run(const Problem& problem, const std::shared_ptr<const Policy>& policy,
-              const Pointers& pointers, Stream stream);
+              const Pointers& pointers, Stream stream, bool made_room = false);
 
   Catalog& catalog() { return catalog_; }
   Device& device() const { return workspaces_->device(); }

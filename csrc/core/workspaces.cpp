@@ -67,8 +67,7 @@ Lease Workspaces::acquire(Index bytes, Use use, Stream stream, Framework& framew
     const std::shared_ptr<Arena> arena = arena_for(stream);
     lease = lease_from(arena, bytes, use == Use::search);
     if (!lease) {
-      release();
-      framework.empty_cache();
+      make_room(framework);
       lease = lease_from(arena, bytes, use == Use::search);
     }
     if (!lease && bytes <= kGapBytes) lease = framework.borrow(bytes);
@@ -89,6 +88,11 @@ void Workspaces::release() {
     const Device::Entered entered(*device_);
     arena->shrink();
   }
+}
+
+void Workspaces::make_room(Framework& framework) {
+  release();
+  framework.empty_cache();
 }
 
 ArenaStats Workspaces::stats() const {

@@ -45,6 +45,8 @@ class Workspaces {
   void reserve(Index bytes, Stream stream);
   Index held_bytes(Stream stream);
   void release();
+  // Gives the device all the idle memory that the arenas and the framework hold.
+  void make_room(Framework& framework);
   // Summed over the arenas.
   ArenaStats stats() const;
 

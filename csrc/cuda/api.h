@@ -13,6 +13,10 @@
   X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)                   \
   X(CU_STREAM_CAPTURE_STATUS_NONE, 0)                                   \
   X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)                                  \
+  X(CUDNN_STATUS_SUBLIBRARY_VERSION_MISMATCH, 1002)                     \
+  X(CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED, 1008)                       \
+  X(CUDNN_STATUS_BAD_PARAM, 2000)                                       \
+  X(CUDNN_STATUS_INTERNAL_ERROR, 4000)                                  \
   X(CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED, 4003)           \
   X(CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED, 4004)         \
   X(CUDNN_DATA_FLOAT, 0)                                                \

@@ -12,6 +12,7 @@ namespace {
 
 // Enough to fill any card. Kernels loop over what is left.
 constexpr Index kMostBlocks = 1 << 15;
+constexpr Index kLittleMemoryBytes = 16 << 20;
 
 void* handle_of(Stream stream) { return reinterpret_cast<void*>(stream); }
 DevicePointer address_of(const char* data) { return reinterpret_cast<DevicePointer>(data); }
@@ -45,7 +46,7 @@ class EventStopwatch : public Stopwatch {
   Event start_, stop_;
 };
 
-// Without this, allocating or freeing here would break a capture on another thread.
+// Without this, allocating, loading or waiting would break a capture on any thread.
 class RelaxedCapture {
  public:
   explicit RelaxedCapture(const Driver& driver) : driver_(driver) { exchange(); }
@@ -76,6 +77,7 @@ CudaDevice::CudaDevice(const Driver& driver, const Cudnn& cudnn, const Nvrtc& nv
   name_ = name;
   architecture_ = 10 * major + minor;
   total_bytes_ = Index(total);
+  cudnn_.is_memory_short = [this] { return free_bytes() < kLittleMemoryBytes; };
 }
 
 bool CudaDevice::enter() {
@@ -137,7 +139,8 @@ char* CudaDevice::allocate(int64_t bytes) {
   return reinterpret_cast<char*>(address);
 }
 
-// The driver waits for queued work before it frees memory from cuMemAlloc.
+// Like PyTorch's allocator, this relies on the driver waiting for queued work before it frees.
+// Waiting here for the whole context would break other threads' captures.
 void CudaDevice::free(char* data) noexcept {
   const RelaxedCapture relaxed(driver_);
   driver_.cuMemFree(address_of(data));
@@ -147,6 +150,10 @@ Index CudaDevice::free_bytes() {
   size_t free = 0, total = 0;
   driver_.check(driver_.cuMemGetInfo(&free, &total), "reading free memory");
   return Index(free);
+}
+
+std::shared_ptr<void> CudaDevice::tolerate_captures() {
+  return std::make_shared<RelaxedCapture>(driver_);
 }
 
 bool CudaDevice::is_capturing(Stream stream) {

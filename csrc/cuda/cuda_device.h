@@ -32,6 +32,7 @@ class CudaDevice : public Device {
   Index free_bytes() override;
   Index total_bytes() override { return total_bytes_; }
   void prepare(bool capturing) override;
+  std::shared_ptr<void> tolerate_captures() override;
   bool is_capturing(Stream stream) override;
   uint64_t stream_id(Stream stream) override;
   void synchronize(Stream stream) override;
@@ -53,7 +54,7 @@ class CudaDevice : public Device {
   void launch(void* kernel, Index blocks, Stream stream, Arguments... arguments);
 
   const Driver driver_;
-  const Cudnn cudnn_;
+  Cudnn cudnn_;
   const Nvrtc nvrtc_;
   std::string name_;
   int device_ = 0, architecture_ = 0, driver_version_ = 0;

@@ -127,6 +127,7 @@ std::vector<Engine> CudnnEngines::list(const Problem& problem) {
   const CudaDevice::Handle handle = lock_handle();
   std::vector<Engine> engines;
   std::optional<Descriptor> graph;
+  Engine none{"cudnn:none"};
   for (int mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
     std::vector<Descriptor> configs;
     Descriptor heuristic(cudnn_, CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
@@ -139,8 +140,9 @@ std::vector<Engine> CudnnEngines::list(const Problem& problem) {
       configs = heuristic.get_children(
           CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR,
           heuristic.count(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_TYPE_BACKEND_DESCRIPTOR));
-    } catch (const EngineError&) {
+    } catch (const EngineError& error) {
       // cuDNN has nothing for this problem, though it may have for its pieces.
+      none.excluded = error.what();
     }
     for (const Descriptor& config : configs) {
       try {
@@ -153,6 +155,7 @@ std::vector<Engine> CudnnEngines::list(const Problem& problem) {
       }
     }
   }
+  if (engines.empty() && !none.excluded.empty()) engines.push_back(none);
   return engines;
 }
 

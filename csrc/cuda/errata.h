@@ -1,5 +1,8 @@
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
+
 #include "core/problem.h"
 
 namespace convtune {
@@ -16,6 +19,11 @@ inline bool has_erratum(const Platform& on, const Problem& problem, int64_t engi
   if (forward && engine == 5 && version >= 92301 && version <= 92400) return true;
   if (engine == (forward ? 58 : 63) && version >= 92300 && on.architecture == 120 &&
       on.cublas_version < 130601) {
+    return true;
+  }
+  const bool depthwise = problem.groups > 1 && problem.w().sizes[1] == 1;
+  if (version >= 91100 && version < 91500 && depthwise && problem.channels_last &&
+      std::max(problem.x().span(), problem.y().span()) > INT32_MAX) {
     return true;
   }
   if (engine != 23 || problem.rank != 3) return false;

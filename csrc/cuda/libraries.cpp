@@ -94,12 +94,21 @@ void Cudnn::check(int status, const char* doing) const {
   char detail[512] = {};
   cudnnGetLastErrorString(detail, sizeof detail - 1);
   const std::string_view text = detail;
+  const bool refused = status >= CUDNN_STATUS_BAD_PARAM && status < CUDNN_STATUS_INTERNAL_ERROR;
   auto message = concat("cuDNN gave ", cudnnGetErrorString(status), " while ", doing,
                         text.empty() ? "" : ": ", text.substr(0, text.find('\n')));
   if (status == CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED ||
       status == CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED ||
-      text.find("out of memory") != text.npos) {
+      text.find("out of memory") != text.npos ||
+      // Failing to load a kernel for want of memory has no status of its own.
+      (!refused && is_memory_short && is_memory_short())) {
     throw OutOfMemory(message);
+  }
+  if (status == CUDNN_STATUS_SUBLIBRARY_VERSION_MISMATCH ||
+      status == CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED) {
+    throw LibraryError(concat(message,
+                              ". Its libraries are incomplete or of mixed versions: check "
+                              "LD_LIBRARY_PATH, or reinstall it."));
   }
   throw EngineError(message);
 }

@@ -1,6 +1,7 @@
 // NVIDIA's libraries, bound at run time and never unloaded.
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "cuda/api.h"
@@ -19,10 +20,12 @@ struct Driver {
 struct Cudnn {
   // cuBLASLt is loaded first, because some versions of cuDNN end the process without it.
   Cudnn(const std::string& path, const std::string& cublas_path);
-  // Throws OutOfMemory or EngineError.
+  // Throws OutOfMemory, LibraryError or EngineError.
   void check(int status, const char* doing) const;
   CONVTUNE_CUDNN_CALLS(CONVTUNE_MEMBER)
   size_t version = 0, cuda_version = 0, cublas_version = 0;
+  // Set where there is a GPU.
+  std::function<bool()> is_memory_short;
 };
 
 struct Nvrtc {

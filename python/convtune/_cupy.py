@@ -1,5 +1,6 @@
 """Connects CuPy's arrays, streams and memory pool to a tuner."""
 
+import collections
 import functools
 import operator
 import os
@@ -13,7 +14,9 @@ from convtune._options import OptionsLike, text_of
 from convtune._vocabulary import DTYPES, FORWARD, RESULT, W, X, Y
 
 # By device and stream. Unlike torch's, CuPy's pool would hand out memory that a graph still uses.
-_kept_for_graphs: dict[tuple[int, int], list[Any]] = {}
+_kept_for_graphs: dict[tuple[int, int], dict[str, list[Any]]] = collections.defaultdict(
+    lambda: {"workspaces": [], "operands": []}
+)
 
 
 def _import_cupy() -> Any:
@@ -26,11 +29,17 @@ def _import_cupy() -> Any:
     return cupy
 
 
+def _kept_if_capturing(cupy: Any) -> dict[str, list[Any]] | None:
+    stream = cupy.cuda.get_current_stream()
+    if not (stream.ptr and stream.is_capturing()):
+        return None
+    return _kept_for_graphs[cupy.cuda.Device().id, stream.ptr]
+
+
 def _borrow(size: int) -> tuple[Any, int]:
     cupy = _import_cupy()
-    stream = cupy.cuda.get_current_stream()
-    if stream.ptr and stream.is_capturing():
-        kept = _kept_for_graphs.setdefault((cupy.cuda.Device().id, stream.ptr), [])
+    if (held := _kept_if_capturing(cupy)) is not None:
+        kept = held["workspaces"]
         if not kept or kept[-1].size < size:
             kept.append(cupy.empty(size, "uint8"))
         buffer = kept[-1]
@@ -133,7 +142,11 @@ def compute(
         if x[0] == 0:
             return cupy.zeros(shapes[result], a.dtype)
         problem = make_problem(direction, DTYPES.index(a.dtype.name), x, w, g, channels_last)
-        operands = [cupy.ascontiguousarray(each.transpose(order)) for each in (a, b)]
+        views = [each.transpose(order) for each in (a, b)]
+        operands = [cupy.ascontiguousarray(view) for view in views]
+        copies = [o for o, view in zip(operands, views, strict=True) if not view.flags.c_contiguous]
+        if copies and (held := _kept_if_capturing(cupy)) is not None:
+            held["operands"] += copies
         out = cupy.empty([shapes[result][axis] for axis in order], a.dtype).transpose(back)
         operands.insert(result, out)
         x_at, w_at, y_at = (each.data.ptr for each in operands)

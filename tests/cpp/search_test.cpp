@@ -101,6 +101,7 @@ TEST(the_fast_engine_runs_on_pieces_that_fit) {
   rig.run(2, 64, 1024);
   const Plan plan = rig.cache.snapshots().at(0).choices.at(0).second.runnable->plan();
   CHECK(plan.engines[0].id == "fast" && plan.split.counts[kBatch] == 4);
+  harness::note = concat(plan.text(), ", ", plan.workspace_bytes(), " bytes");
   CHECK(rig.cache.peak_workspace_bytes <= 1024 && rig.workspaces->stats().held_bytes == 1024);
 }
 

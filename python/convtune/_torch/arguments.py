@@ -84,6 +84,8 @@ def obstacle(input: Tensor, weight: Tensor, bias: Tensor | None) -> str:
     """Why convtune cannot take these tensors, whatever their shapes, or nothing."""
     if not backends.supports(input.device):
         return f"the device {input.device.type} is not supported"
+    if input.is_cuda and not torch.backends.cudnn.enabled:
+        return "torch.backends.cudnn.enabled is off"
     if input.dtype not in TORCH_DTYPES:
         return f"the dtype {input.dtype} is not supported"
     for tensor in (input, weight, bias):

@@ -28,6 +28,7 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_tracing = torch._C._is_tracing
 _any_autocast = torch._C._is_any_autocast_enabled
 _grad_enabled = torch.is_grad_enabled
+_cudnn_enabled = torch._C._get_cudnn_enabled
 
 
 def convolve(
@@ -86,7 +87,7 @@ def layer_for(
         # Hashing the key again is dear, and recency matters only once eviction is in sight.
         if len(_layers) > _MOST_LAYERS // 2:
             _layers.move_to_end(key)
-        return layer
+        return layer if layer.host or _cudnn_enabled() else None
     except RuntimeError:
         # Sparse and nested tensors, and the wrappers of torch's transforms.
         return None

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from convtune import _native
+from convtune._torch import original
 from convtune._torch.engines.base import Engine, Piece
 from convtune._torch.engines.fft import Fft
 from convtune._torch.engines.matmul import Matmul
@@ -31,8 +32,12 @@ class Engines:
         if engine is None or (offer := engine.offer(piece)) is None:
             return None
 
-        def run(*capsules: Any) -> None:
+        def run(deliver: bool, *capsules: Any) -> None:
+            x, w, y = map(torch._C._from_dlpack, capsules)
             with torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
-                engine.run(piece, *map(torch._C._from_dlpack, capsules))
+                if deliver:
+                    engine.run(piece, x, w, y)
+                else:
+                    original.compute(piece.direction, x, w, y, piece.geometry)
 
         return offer, run

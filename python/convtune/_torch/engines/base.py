@@ -17,16 +17,9 @@ class Piece:
     """A native problem's fields, read once. x, w and y are shapes."""
 
     def __init__(self, p: _native.Problem) -> None:
-        self.direction, self.dtype, self.accumulate = (
-            p.direction,
-            TORCH_DTYPES[p.dtype],
-            p.accumulate,
-        )
-        self.channels_last, self.packed, self.element_bytes = (
-            p.channels_last,
-            p.packed,
-            p.element_bytes,
-        )
+        self.direction, self.accumulate = p.direction, p.accumulate
+        self.dtype, self.element_bytes = TORCH_DTYPES[p.dtype], p.element_bytes
+        self.channels_last, self.packed = p.channels_last, p.packed
         self.x, self.w, self.y = self.shapes = p.shapes
         self.elements = [math.prod(shape) for shape in self.shapes]
         self.taps, self.positions = math.prod(self.w[2:]), math.prod(self.y[2:])

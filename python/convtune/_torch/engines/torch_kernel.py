@@ -50,7 +50,8 @@ def _bound_bytes(p: Piece) -> int:
     if backend != torch._C._ConvBackend.Mkldnn:
         # Torch unfolds the whole batch, and runs groups one by one on copies.
         grouped = (x + w + y) * 2 * (g.groups > 1)
-        layout = (x + w + y) * p.channels_last
+        # Half precision may be summed in float32.
+        layout = (x + w + y) * (p.channels_last + 2 * (p.element_bytes == 2))
         return (elements + grouped + layout + batch * unfolded + w) * p.element_bytes + 2**12
     # oneDNN copies every operand to a layout with blocks of channels, and sums in float32.
     blocked_w = (
