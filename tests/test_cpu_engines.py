@@ -4,9 +4,10 @@ import dataclasses
 import math
 import random
 
-import convtune
 import pytest
 import torch
+
+import convtune
 from cases import Case, error_of, random_case
 from convtune import _native
 from convtune._torch.engines import HOST_ENGINES
@@ -25,6 +26,10 @@ SUITED = {
         Case((3, 32, 9, 9), (16, 32, 1, 1)),
         Case((3, 32, 9, 9), (16, 32, 1, 1), last=True),
         Case((3, 3, 30, 30), (16, 3, 7, 7), stride=2, padding=3),
+    ],
+    "depthwise": [
+        Case((3, 8, 15, 14), (8, 1, 5, 3), stride=(2, 1), padding=2, groups=8),
+        Case((2, 6, 90), (6, 1, 6), 3, 2, groups=6, output_padding=1),
     ],
     "direct": [Case((2, 8, 12, 12), (8, 8, 3, 3))],
 }

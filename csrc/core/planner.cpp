@@ -136,7 +136,8 @@ std::optional<Plan> Planner::split_for(const Goal& goal, const Engine* like, Ind
     const Index bytes = problem_.bytes(kX) + problem_.bytes(kW) + problem_.bytes(kY);
     share = std::min(1.0, double(like->workspace_bytes()) / double(bytes));
   }
-  Sizing guess{share, share, limit_bytes, host_ ? INT64_MAX : kMostFastElements};
+  const double weight_share = problem_.bytes(kW) > limit_bytes / 16 ? share : 0;
+  Sizing guess{share, weight_share, limit_bytes, host_ ? INT64_MAX : kMostFastElements};
   guess.base.other_layout = other_layout;
   return fitter_.fit(goal, guess);
 }
@@ -248,11 +249,8 @@ void Planner::plan_other_layout() {
   if (!host_)
     return offer(split_for(from_cudnn(false, true, kWorthTensorCores / 2), nullptr, budget_, true));
   if (problem_.groups == 1 || problem_.rank == 1) return;
-  for (const Engine* engine : allowed_) {
-    if (!engine->framework) continue;
-    offer(split_for(named(*engine, kWorthRank), nullptr, std::min(budget_, 2 * kHostPieceBytes),
-                    true));
-  }
+  const Goal best_ranked{[](const Engine& e) { return !e.last_resort; }, true, kWorthRank};
+  offer(split_for(best_ranked, nullptr, std::min(budget_, 2 * kHostPieceBytes), true));
 }
 
 std::optional<Plan> Planner::adapt(const Problem& neighbour, const Plan& plan) {

@@ -1,5 +1,6 @@
 #include "cpu/host_device.h"
 
+#include <malloc.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -102,6 +103,12 @@ Index first_non_finite(const Word* words, Word mask, Index count) {
 }
 
 }  // namespace
+
+void trim_heap() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
 
 // Mapped directly, because malloc may keep what is freed.
 char* HostDevice::allocate(int64_t bytes) {

@@ -4,6 +4,9 @@
 
 namespace convtune {
 
+// Returns malloc's free pages to the system, where the C library can.
+void trim_heap();
+
 class HostDevice : public Device {
  public:
   char* allocate(int64_t bytes) override;

@@ -1,6 +1,7 @@
 #include "cpu/host_engines.h"
 
 #include "core/errors.h"
+#include "cpu/depthwise.h"
 #include "cpu/direct.h"
 #include "cpu/winograd.h"
 
@@ -10,11 +11,14 @@ namespace {
 // Where torch's kernel spends its time on overhead, on changing layouts, or in a slow path.
 bool direct_can_win(const Problem& p) {
   if (p.multiplications() < 4e6) return true;
+  // Most processors leave torch only a slow kernel for half precision.
+  if (element_bytes(p.dtype) == 2) return true;
   if (p.channels_last || p.dtype != DType::float32) return false;
   const bool strided = p.stride != Spatial{1, 1, 1};
   const bool for_filter = p.direction == Direction::backward_filter;
   const Index inputs = p.w().sizes[1], taps = p.w().elements() / p.w().sizes[0] / inputs;
-  if (inputs == 1 && p.groups > 1) return strided || (for_filter && taps > 9);
+  if (inputs == 1 && p.groups > 1)
+    return !make_depthwise(p) && (strided || (for_filter && taps > 9));
   const Index pixels = p.x().elements() / p.x().sizes[0] / p.x().sizes[1];
   return inputs <= 4 || (strided && !for_filter && pixels >= 2048);
 }
@@ -29,6 +33,7 @@ std::vector<Engine> HostEngines::list(const Problem& problem) {
   std::vector<Engine> engines;
   const auto winograd = make_winograd(problem);
   if (winograd && !winograd->engine().last_resort) engines.push_back(winograd->engine());
+  if (const auto depthwise = make_depthwise(problem)) engines.push_back(depthwise->engine());
   engines.push_back(direct_engine(problem));
   return engines;
 }
@@ -38,6 +43,7 @@ std::shared_ptr<const Kernel> HostEngines::build(const Problem& problem, const s
     const auto make = problem.result() == kW ? make_direct_filters : make_direct_images;
     return make(direct_engine(problem), problem);
   }
+  if (id == "depthwise") return make_depthwise(problem);
   if (id != "winograd") return nullptr;
   if (auto kernel = make_winograd(problem)) return kernel;
   throw EngineError("winograd needs a 2-D 3x3 float32 convolution with stride and dilation 1");

@@ -199,6 +199,29 @@ TEST(winograd_joins_blocks_of_tiles_and_channels) {
   }
 }
 
+TEST(depthwise_matches_the_definition) {
+  for (unsigned seed = 0; seed < 600; ++seed) {
+    Random random(seed);
+    const Index channels = random.between(2, 9);
+    ProblemSpec spec = layer(random.between(1, 3), channels, channels, 0, 0);
+    spec.groups = channels;
+    spec.w[1] = 1;
+    for (int axis = 0; axis < 2; ++axis) {
+      spec.w[2 + axis] = random.between(1, 7);
+      spec.stride[axis] = random.between(1, 4);
+      spec.dilation[axis] = random.between(1, 3);
+      spec.pre_padding[axis] = random.between(0, 8);
+      spec.post_padding[axis] = random.between(0, 8);
+      const Index least = spec.dilation[axis] * (spec.w[2 + axis] - 1) + 1 -
+                          spec.pre_padding[axis] - spec.post_padding[axis];
+      spec.x[2 + axis] = std::max<Index>(least, 1) + random.between(0, 40);
+    }
+    const Problem problem = varied(spec, random);
+    CHECK(problem.channels_last ? !HostEngines().build(problem, "depthwise")
+                                : error_of(problem, "depthwise", random) < 1e-6);
+  }
+}
+
 TEST(engines_repeat_their_bits) {
   Random random(0);
   for (const char* id : {"direct", "winograd"}) {

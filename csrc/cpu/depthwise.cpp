@@ -1,0 +1,205 @@
+// Each image of x is padded and sorted into one plane for each phase of the stride. Every tap then
+// pairs y with one contiguous run of a plane, however narrow the image is.
+#include "cpu/depthwise.h"
+
+#include <algorithm>
+
+#include "cpu/simd.h"
+#include "cpu/threads.h"
+
+namespace convtune {
+namespace {
+
+constexpr Index kUnrolled = 4, kBlock = kUnrolled * kLanes<float>;
+constexpr Index kMostTaps = 1024, kMostPhases = 16, kMostPlaneElements = 1 << 26;
+// Long sums are cut into runs of this length, to keep them accurate.
+constexpr Index kRunElements = 32 * kBlock;
+
+struct Tap {
+  Index weight, offset;
+};
+
+// to[i] = the sum over the taps of weight * from[i + offset], for whole blocks up to `count`.
+[[gnu::always_inline]] inline void correlate(const float* from, const float* weights,
+                                             const std::vector<Tap>& taps, float* to, Index count) {
+  for (Index at = 0; at < count; at += kBlock) {
+    Floats sums[kUnrolled] = {};
+    for (const Tap& tap : taps) {
+      const float weight = weights[tap.weight];
+      for (Index i = 0; i < kUnrolled; ++i)
+        sums[i] += weight * load(from + at + tap.offset + i * kLanes<float>);
+    }
+    for (Index i = 0; i < kUnrolled; ++i) store(to + at + i * kLanes<float>, sums[i]);
+  }
+}
+
+[[gnu::always_inline]] inline float dot(const float* a, const float* b, Index count) {
+  Floats sums[kUnrolled] = {};
+  for (Index at = 0; at < count; at += kBlock) {
+    for (Index i = 0; i < kUnrolled; ++i)
+      sums[i] += load(a + at + i * kLanes<float>) * load(b + at + i * kLanes<float>);
+  }
+  const Floats s = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  return ((s[0] + s[4]) + (s[1] + s[5])) + ((s[2] + s[6]) + (s[3] + s[7]));
+}
+
+// Rows are often a few elements long, where a call to memcpy would cost more than the copy.
+[[gnu::always_inline]] inline void copy_row(float* to, Index to_step, const float* from,
+                                            Index from_step, Index count) {
+  if (to_step == 1 && from_step == 1 && count >= kLanes<float>) {
+    for (Index i = 0; i + kLanes<float> < count; i += kLanes<float>) store(to + i, load(from + i));
+    return store(to + count - kLanes<float>, load(from + count - kLanes<float>));
+  }
+  // With constant steps, the compiler vectorises the common stride.
+  if (to_step == 1 && from_step == 2) {
+    for (Index i = 0; i < count; ++i) to[i] = from[2 * i];
+  } else {
+    for (Index i = 0; i < count; ++i) to[i * to_step] = from[i * from_step];
+  }
+}
+
+// Where things lie in one thread's scratch: the planes of x, a margin, the plane of y.
+struct Planes {
+  Index width, elements, phases, margin, y_elements;
+
+  explicit Planes(const Problem& p) {
+    auto padded = [&](int i) {
+      return ceil_div(p.x().sizes[2 + i] + p.pre_padding[i] + p.post_padding[i], p.stride[i]);
+    };
+    width = padded(2);
+    elements = round_up(padded(1) * width, kBlock);
+    phases = p.stride[1] * p.stride[2];
+    margin = round_up(p.reach(1) / p.stride[1] * width + p.reach(2) / p.stride[2], kBlock) + kBlock;
+    y_elements = round_up(p.y().sizes[3] * width, kBlock);
+  }
+  Index y_start() const { return phases * elements + margin; }
+  Index total() const { return y_start() + elements; }
+};
+
+class Depthwise : public Kernel {
+ public:
+  Depthwise(const Problem& p, const Planes& planes, Index threads)
+      : Kernel({.id = "depthwise", .scratch_bytes = threads * planes.total() * 4, .rank = 8}),
+        p_(p),
+        planes_(planes),
+        threads_(threads),
+        taps_by_phase_(planes.phases) {
+    const Dims& w = p.w().sizes;
+    for (Index tap = 0; tap < w[3] * w[4]; ++tap) {
+      const Index row = tap / w[4] * p.dilation[1], column = tap % w[4] * p.dilation[2];
+      const Index phase = row % p.stride[1] * p.stride[2] + column % p.stride[2];
+      const Index shift = row / p.stride[1] * planes.width + column / p.stride[2];
+      taps_.push_back({tap, phase * planes.elements + shift});
+      taps_by_phase_[phase].push_back({tap, -shift});
+    }
+    for (Index column = 0; column < std::min(p.stride[2], p.x().sizes[4]); ++column) {
+      const Index padded = column + p.pre_padding[2];
+      columns_.push_back({padded % p.stride[2] * planes.elements + padded / p.stride[2],
+                          ceil_div(p.x().sizes[4] - column, p.stride[2])});
+    }
+  }
+
+  void run(const Pointers& pointers, char* scratch, Stream) const override {
+    const Index batch = p_.x().sizes[0], channels = p_.groups;
+    // A weight gradient sums over the batch, so one thread takes all of a channel's images.
+    const Index tasks = p_.result() == kW ? channels : channels * batch;
+    const Index each = ceil_div(tasks, 16 * threads_);
+    std::memset(scratch, 0, engine().scratch_bytes);
+    parallel_for(ceil_div(tasks, each), threads_, [&](Index item, Index worker) {
+      float* const mine = reinterpret_cast<float*>(scratch) + worker * planes_.total();
+      vectorised([&]() __attribute__((always_inline)) {
+        for (Index task = item * each; task < std::min(tasks, (item + 1) * each); ++task)
+          run_task(pointers, task, mine);
+      });
+    });
+  }
+
+ private:
+  struct Columns {
+    Index offset, count;
+  };
+
+  float* image(const Pointers& pointers, Operand operand, Index sample, Index channel) const {
+    const Dims& strides = p_.tensors[operand].strides;
+    return reinterpret_cast<float*>(pointers[operand]) + sample * strides[0] + channel * strides[1];
+  }
+
+  template <bool Gather>
+  [[gnu::always_inline]] void move_x(float* x, float* planes) const {
+    const Index stride = p_.stride[2];
+    Index phase = p_.pre_padding[1] % p_.stride[1], line = p_.pre_padding[1] / p_.stride[1];
+    for (Index row = 0; row < p_.x().sizes[3]; ++row, x += p_.x().strides[3]) {
+      float* start = planes + phase * stride * planes_.elements + line * planes_.width;
+      float* first = x;
+      for (const auto& [offset, count] : columns_) {
+        Gather ? copy_row(start + offset, 1, first, stride, count)
+               : copy_row(first, stride, start + offset, 1, count);
+        ++first;
+      }
+      if (++phase == p_.stride[1]) phase = 0, ++line;
+    }
+  }
+
+  template <bool Gather>
+  [[gnu::always_inline]] void move_y(float* y, float* plane) const {
+    const Index count = p_.y().sizes[4];
+    for (Index row = 0; row < p_.y().sizes[3];
+         ++row, y += p_.y().strides[3], plane += planes_.width) {
+      Gather ? copy_row(plane, 1, y, 1, count) : copy_row(y, 1, plane, 1, count);
+    }
+  }
+
+  // The padding in `scratch` is zeroed once, and no task writes to it.
+  [[gnu::always_inline]] void run_task(const Pointers& pointers, Index task, float* scratch) const {
+    const Index channel = task % p_.groups, sample = task / p_.groups;
+    float* const w = reinterpret_cast<float*>(pointers[kW]) + channel * p_.w().strides[0];
+    float* const y_plane = scratch + planes_.y_start();
+    if (p_.direction == Direction::forward) {
+      move_x<true>(image(pointers, kX, sample, channel), scratch);
+      correlate(scratch, w, taps_, y_plane, planes_.y_elements);
+      return move_y<false>(image(pointers, kY, sample, channel), y_plane);
+    }
+    if (p_.direction == Direction::backward_data) {
+      move_y<true>(image(pointers, kY, sample, channel), y_plane);
+      for (Index phase = 0; phase < planes_.phases; ++phase) {
+        correlate(y_plane, w, taps_by_phase_[phase], scratch + phase * planes_.elements,
+                  planes_.elements);
+      }
+      return move_x<false>(image(pointers, kX, sample, channel), scratch);
+    }
+    double totals[kMostTaps] = {};
+    for (Index n = 0; n < p_.x().sizes[0]; ++n) {
+      move_x<true>(image(pointers, kX, n, channel), scratch);
+      move_y<true>(image(pointers, kY, n, channel), y_plane);
+      for (Index at = 0; at < planes_.y_elements; at += kRunElements) {
+        const Index count = std::min(kRunElements, planes_.y_elements - at);
+        for (const Tap& tap : taps_)
+          totals[tap.weight] += dot(y_plane + at, scratch + at + tap.offset, count);
+      }
+    }
+    for (const Tap& tap : taps_)
+      w[tap.weight] = float(totals[tap.weight] + (p_.accumulate ? w[tap.weight] : 0));
+  }
+
+  const Problem p_;
+  const Planes planes_;
+  const Index threads_;
+  std::vector<Tap> taps_;
+  std::vector<std::vector<Tap>> taps_by_phase_;
+  std::vector<Columns> columns_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Kernel> make_depthwise(const Problem& p) {
+  const Dims& w = p.w().sizes;
+  if (p.dtype != DType::float32 || p.channels_last || p.rank == 3) return nullptr;
+  if (p.groups == 1 || w[0] != p.groups || w[1] != 1 || w[3] * w[4] > kMostTaps) return nullptr;
+  double padded = 1;
+  for (int i : {1, 2}) padded *= double(p.x().sizes[2 + i] + p.pre_padding[i] + p.post_padding[i]);
+  if (double(p.stride[1]) * double(p.stride[2]) > kMostPhases || padded > kMostPlaneElements)
+    return nullptr;
+  return std::make_shared<Depthwise>(p, Planes(p), threads_for(p.multiplications()));
+}
+
+}  // namespace convtune
