@@ -2,12 +2,46 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
-export PYTHONPATH := $(abspath python)
 
-.PHONY: build
+INSTALLED := $(VENV)/.installed
+CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+FLAGS_asan := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
+FLAGS_tsan := -fsanitize=thread
 
-build:
-	cmake -S . -B build/extension -G Ninja -DCMAKE_BUILD_TYPE=Release --log-level=WARNING \
-	  -DCMAKE_LIBRARY_OUTPUT_DIRECTORY=$(abspath python/convtune) \
-	  -DPython_EXECUTABLE=$$(command -v python) -Dpybind11_DIR=$$(python -m pybind11 --cmakedir)
-	cmake --build build/extension
+.PHONY: build test bench lint format asan tsan compatibility
+
+build: $(INSTALLED)
+	$(BIN)/python setup.py --quiet build_ext --inplace
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet 'setuptools>=77' wheel pybind11 cmake ninja
+	$(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[test,lint]'
+	touch $@
+
+test: build
+	$(BIN)/python -m pytest -q
+
+bench: build
+	$(BIN)/convtune bench resnet18 --batch 4 --caps 4MiB,32MiB,max
+	$(BIN)/convtune plan densenet121 --gpu h100 --batch 64 --caps 32MiB,max
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/mypy
+
+format: $(INSTALLED)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(CXX_FILES)
+
+asan tsan: $(INSTALLED)
+	$(BIN)/cmake -S . -B build/$@ -G Ninja --log-level=WARNING -DCONVTUNE_EXTENSION=OFF \
+	  -DCONVTUNE_TESTS=ON -DCMAKE_CXX_FLAGS='-O1 -g1 $(FLAGS_$@)'
+	$(BIN)/cmake --build build/$@ --target core_tests --parallel $$(nproc)
+	build/$@/core_tests
+
+compatibility:
+	PYTHON=$(PYTHON) bash .ci/compatibility

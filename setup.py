@@ -10,22 +10,29 @@ import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
+ROOT = Path(__file__).resolve().parent
+
 
 class CMakeBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
-        build = Path(self.build_temp).resolve()
-        output = Path(self.get_ext_fullpath(ext.name)).resolve().parent
+        # Work in a checkout keeps its objects, so that the next build is incremental.
+        kept = self.editable_mode or "--inplace" in sys.argv
+        build = ROOT / "build" / "extension" if kept else Path(self.build_temp).resolve()
+        ninja = shutil.which("ninja")
         configure = [
-            *("cmake", "-S", str(Path(__file__).resolve().parent), "-B", str(build)),
-            *(("-G", "Ninja") if shutil.which("ninja") else ()),
+            *("cmake", "-S", str(ROOT), "-B", str(build), "--log-level=WARNING"),
+            *(("-G", "Ninja", f"-DCMAKE_MAKE_PROGRAM={ninja}") if ninja else ()),
             "-DCMAKE_BUILD_TYPE=Release",
-            f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={output}",
+            f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={build}",
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
         ]
         subprocess.run(configure, check=True)
         jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", str(len(os.sched_getaffinity(0))))
         subprocess.run(["cmake", "--build", str(build), "--parallel", jobs], check=True)
+        target = Path(self.get_ext_fullpath(ext.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        self.copy_file(str(build / target.name), str(target))
 
 
 setup(ext_modules=[Extension("convtune._native", [])], cmdclass={"build_ext": CMakeBuild})

@@ -8,15 +8,16 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import convtune
 import torch
+from torch import nn
+
+import convtune
 from convtune._bench import measure
 from convtune._bench.child import WRONG, Child, ChildError
 from convtune._cli import arguments, output, running
 from convtune._errors import OptionError
 from convtune._report import table_text
 from convtune._sizes import seconds_text, size_text
-from torch import nn
 
 SIDES = ("torch", "convtune")
 # One to five seconds of speech.

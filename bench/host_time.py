@@ -7,15 +7,16 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import convtune
 import torch
+from torch import Tensor, nn
+
+import convtune
 from convtune import _settings
 from convtune._bench import measure
 from convtune._cli import arguments, output, running
 from convtune._errors import RunError
 from convtune._report import shape_text, table_text
 from convtune._sizes import seconds_text, size_text
-from torch import Tensor, nn
 
 # The input's shape, the output's channels and the kernel's size.
 LAYERS = (((1, 1, 4, 4), 1, 3), ((1, 4, 8, 8), 4, 3), ((2, 8, 8, 8), 8, 1))

@@ -36,6 +36,7 @@ class Bench:
 
     def __init__(self, device: str, cap: int | None, inference: bool, benchmark: bool) -> None:
         import torch
+
         from convtune._bench import measure
 
         self.device, self.options, self.inference = device, cap_options(cap), inference

@@ -6,9 +6,10 @@ Usage: python decode_large_image.py [SIZE]
 
 import sys
 
-import convtune
 import torch
 from torch import nn
+
+import convtune
 
 size = int(sys.argv[1]) if len(sys.argv) > 1 else 1024
 device = "cuda" if torch.cuda.is_available() else "cpu"

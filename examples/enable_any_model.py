@@ -1,8 +1,9 @@
 """Put a budget on someone else's model without changing it. Needs torchvision."""
 
-import convtune
 import torch
 import torchvision
+
+import convtune
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 model = torchvision.models.resnet18().eval().to(device)

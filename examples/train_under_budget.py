@@ -1,9 +1,10 @@
 """Train a small network with at most 1 MiB of convolution workspace."""
 
-import convtune
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+import convtune
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.manual_seed(0)

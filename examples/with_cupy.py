@@ -1,7 +1,8 @@
 """Convolves CuPy arrays within a budget, with no torch. It needs a GPU."""
 
-import convtune
 import cupy
+
+import convtune
 
 images = cupy.empty((8, 32, 32, 32), "float32")
 weight = cupy.empty((32, 32, 3, 3), "float32")

@@ -4,9 +4,10 @@ import dataclasses
 import math
 import random
 
-import convtune
 import torch
 import torch.nn.functional as F
+
+import convtune
 
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 # The largest error allowed, as a share of the largest element of the exact result.

@@ -1,6 +1,7 @@
-import convtune
 import pytest
 import torch
+
+import convtune
 from convtune._options import ARENA_OPTIONS, NAMES
 
 

@@ -3,9 +3,10 @@
 import math
 import random
 
-import convtune
 import torch
 import torch.nn.functional as F
+
+import convtune
 from cases import random_case
 from convtune import _devices, _native
 from convtune._torch import backends, original

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import torch
 import torchvision
-from cases import Case
 from torch import nn
+
+from cases import Case
 
 REPORTED = Path(__file__).with_name("data") / "reported.jsonl"
 

@@ -7,6 +7,7 @@ import threading
 import weakref
 
 import torch
+
 from convtune import _devices, _libraries, _native
 from convtune._torch import backends, dispatch, ops
 from convtune._torch.engines import Engines

@@ -5,9 +5,11 @@ import json
 import subprocess
 from pathlib import Path
 
-import convtune
 import pytest
 import torch
+from torch import nn
+
+import convtune
 from cli_models import small
 from convtune._bench import measure, runner, summary
 from convtune._bench.check import check
@@ -16,7 +18,6 @@ from convtune._bench.models import Step, Workload
 from convtune._bench.rows import KINDS, Result, Row, rows_for
 from convtune._cli import main, running
 from convtune._torch.layer import Layer
-from torch import nn
 
 BENCH = Path(__file__).resolve().parents[1] / "bench"
 

@@ -1,7 +1,8 @@
 """A layer that meets many input sizes."""
 
-import convtune
 import torch
+
+import convtune
 from convtune.functional import conv1d
 
 

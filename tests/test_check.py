@@ -2,11 +2,12 @@
 
 import math
 
-import convtune
 import pytest
 import torch
+
+import convtune
 from cases import DTYPES, Case, error_of
-from convtune._torch.engines.torch_kernel import TorchKernel
+from convtune._torch import original
 from convtune.functional import conv2d
 
 CASE = Case((4, 32, 24, 24), (32, 32, 3, 3), padding=1)
@@ -135,7 +136,7 @@ def test_an_interrupted_search_leaves_the_cache_and_arena_usable(monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(TorchKernel, "run", interrupt)
+        patch.setattr(original, "compute", interrupt)
         CASE.check()
     assert (convtune.stats().arena_bytes, convtune.choices()) == (0, [])
     CASE.check()

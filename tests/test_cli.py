@@ -5,9 +5,10 @@ import json
 import subprocess
 import sys
 
-import convtune
 import pytest
 import torch
+
+import convtune
 from cli_models import wide
 from convtune import _devices, _libraries, _native
 from convtune._cli import doctor, explain, main

@@ -7,9 +7,10 @@ import socket
 import subprocess
 import sys
 
-import convtune
 import pytest
 import torch
+
+import convtune
 from cli_models import small
 from convtune._cli import main
 from convtune._saved import files

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+
 from sim import wheels
 
 CSRC = Path(__file__).resolve().parents[1] / "csrc"

@@ -6,11 +6,12 @@ import sys
 import types
 from pathlib import Path
 
-import convtune
-import fake_cupy
 import numpy as np
 import pytest
 import torch
+
+import convtune
+import fake_cupy
 from cases import TOLERANCES, Case, error_of, random_case
 from convtune import _devices
 from convtune.cupy import conv, conv_backward_data, conv_backward_filter

@@ -4,9 +4,10 @@ import runpy
 import sys
 from pathlib import Path
 
-import convtune
 import torch
 from torch.testing import assert_close
+
+import convtune
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 # A GPU's tensor cores round float32 inputs to 11 bits.

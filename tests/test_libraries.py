@@ -3,8 +3,9 @@
 import subprocess
 import sys
 
-import convtune
 import pytest
+
+import convtune
 from convtune import _libraries, _native
 
 

@@ -5,9 +5,10 @@ import dataclasses
 import subprocess
 import sys
 
-import convtune
 import pytest
 import torch
+
+import convtune
 from cases import Case
 
 CASE = Case((16, 64, 28, 28), (64, 64, 3, 3), padding=1)

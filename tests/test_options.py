@@ -9,9 +9,10 @@ import sys
 import threading
 from pathlib import Path
 
-import convtune
 import pytest
 import torch
+
+import convtune
 from convtune import Options, _errors, _settings
 from convtune._options import NAMES, from_text, text_of
 from convtune._sizes import parse_size, size_text

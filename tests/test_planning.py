@@ -4,15 +4,16 @@ import dataclasses
 import json
 import math
 
-import convtune
 import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
+from torch import nn
+
+import convtune
 from cases import Case, channels_last
 from convtune import _gpus
 from models import HARD_MODELS, reported_cases
-from torch import nn
 
 BUDGET = 32 * 2**20
 

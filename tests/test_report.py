@@ -3,12 +3,13 @@
 import logging
 import re
 
-import convtune
 import pytest
 import torch
+from torch import nn
+
+import convtune
 from convtune._report import table_text
 from saved.common import convolve, one_record, searches_in, write
-from torch import nn
 
 
 def rows():

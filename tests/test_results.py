@@ -2,8 +2,9 @@
 
 import random
 
-import convtune
 import pytest
+
+import convtune
 from cases import Case, random_case
 
 BUDGETS = (0, 1, 2000, 2**13, 2**15, 2**17, 2**25)

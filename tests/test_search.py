@@ -4,13 +4,15 @@ import collections
 import concurrent.futures
 import threading
 
-import convtune
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import convtune
 from cases import Case
+from convtune import _native
 from convtune._torch.arguments import obstacle
 from convtune.functional import conv2d
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 CASE = Case((16, 64, 28, 28), (64, 64, 3, 3), padding=1)
 
@@ -159,7 +161,12 @@ def test_the_flag_reads_free_memory_once_a_problem(counting):
     for _ in range(3):
         forward(Case((64, 64, 80, 80), (64, 64, 3, 3)), cudnn_conv_use_max_workspace=True)
     assert counting.counters().mem_info_calls == 1
-    assert 32 * 2**20 < convtune.choices()[0].workspace_bytes <= 0.9 * 48 * 2**20
+    [(_, choice)] = _native.snapshots()[0].choices
+    assert (
+        choice.plan.workspace_bytes
+        <= choice.budget_bytes
+        == pytest.approx(0.9 * 48 * 2**20, abs=10)
+    )
 
 
 def test_the_flag_is_not_starved_by_the_frameworks_cache(counting):

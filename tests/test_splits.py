@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+
 from cases import TOLERANCES, error_of
 from convtune import _native
 from convtune._torch.engines.base import TORCH_DTYPES

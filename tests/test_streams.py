@@ -2,10 +2,11 @@
 
 import concurrent.futures
 
-import convtune
 import pytest
-import simulated
 import torch
+
+import convtune
+import simulated
 from cases import Case, error_of
 from convtune import _devices
 from convtune.functional import conv2d

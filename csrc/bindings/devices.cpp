@@ -16,6 +16,7 @@ void bind_devices(py::module_& module) {
       .def_readonly("version", &Cudnn::version)
       .def_readonly("cuda_version", &Cudnn::cuda_version)
       .def_readonly("cublas_version", &Cudnn::cublas_version);
+  module.def("trim_heap", &trim_heap, WithoutGil());
   module.def("compile_kernels", [](const std::string& nvrtc_path, int architecture) {
     return py::bytes(compile_kernels(Nvrtc(nvrtc_path), architecture));
   });

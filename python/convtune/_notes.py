@@ -7,7 +7,7 @@ from typing import Any
 
 from convtune import _native
 
-_MOST_ENTRIES, _MOST_NAMES = 8192, 64
+_MOST_ENTRIES, _MOST_NAMES = 4096, 64
 _lock = threading.Lock()
 _names: OrderedDict[Hashable, dict[str, None]] = OrderedDict()
 _fallbacks: OrderedDict[tuple[str, str], None] = OrderedDict()

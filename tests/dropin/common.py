@@ -3,10 +3,11 @@
 import contextlib
 import copy
 
-import convtune
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+
+import convtune
 
 DIRECTIONS = {"forward", "backward_data", "backward_filter"}
 NAMES = [f"Conv{kind}{rank}d" for kind in ("", "Transpose") for rank in (1, 2, 3)]

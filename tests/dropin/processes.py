@@ -7,12 +7,13 @@ import sys
 import threading
 from pathlib import Path
 
-import convtune
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.testing import assert_close
+
+import convtune
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from dropin.common import DIRECTIONS, images, pair, runs_here, small_net, step

@@ -3,17 +3,17 @@
 import contextlib
 import threading
 
-import convtune
 import pytest
 import torch
 import torch.nn.functional as F
-from convtune import functional
 from torch import func, nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+import convtune
+from convtune import functional
 from dropin.common import (
     DIRECTIONS,
     NAMES,

@@ -2,16 +2,16 @@
 
 import io
 
-import convtune
 import pytest
 import torch
 import torch.nn.functional as F
-from convtune import functional
-from convtune._torch import ops
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
+import convtune
+from convtune import functional
+from convtune._torch import ops
 from dropin.common import (
     DIRECTIONS,
     NAMES,

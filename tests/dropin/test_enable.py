@@ -2,12 +2,12 @@
 
 import threading
 
-import convtune
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+import convtune
 from dropin.common import DIRECTIONS, engines, images, runs_here, small_net, step
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

@@ -2,13 +2,13 @@
 
 import contextlib
 
-import convtune
 import pytest
 import torch
 import torch.nn.functional as F
-from convtune import functional
 from torch.testing import assert_close
 
+import convtune
+from convtune import functional
 from dropin.common import PassThrough, calls, runs_here
 
 X, W, B = torch.ones(2, 4, 6, 5), torch.ones(4, 4, 3, 3), torch.ones(4)

@@ -2,13 +2,13 @@
 
 import random
 
-import convtune
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
+import convtune
 from dropin.common import DIRECTIONS, images, pair, runs_here, small_net, step
 
 

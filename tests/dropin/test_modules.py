@@ -5,13 +5,13 @@ import inspect
 import pickle
 import pickletools
 
-import convtune
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close
 
+import convtune
 from dropin.common import DIRECTIONS, NAMES, engines, images, pair, runs_here, small_net, step
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")

@@ -4,10 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import convtune
 import pytest
 import torch
 
+import convtune
 from dropin.common import images, small_net
 
 

@@ -5,15 +5,15 @@ import itertools
 import random
 import warnings
 
-import convtune
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from convtune import functional
 from torch import nn
 from torch.testing import assert_close
 
+import convtune
+from convtune import functional
 from dropin.common import DIRECTIONS, NAMES, PassThrough, directions, pair, runs_here, step
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")

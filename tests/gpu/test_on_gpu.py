@@ -4,9 +4,10 @@ import concurrent.futures
 import dataclasses
 import random
 
-import convtune
 import pytest
 import torch
+
+import convtune
 from cases import TOLERANCES, Case, error_of, random_case
 from convtune._torch.engines.base import TORCH_DTYPES
 from forcing import exact_result, operands, random_problem, random_split, run_forced

@@ -3,9 +3,10 @@
 import json
 from pathlib import Path
 
-import convtune
 import torch
 import torch.nn.functional as F
+
+import convtune
 from convtune import _devices
 from convtune._torch.backends import host_environment
 

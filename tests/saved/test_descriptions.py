@@ -2,9 +2,10 @@
 
 import json
 
-import convtune
 import pytest
 import torch
+
+import convtune
 from sim import wheels
 
 pytestmark = pytest.mark.skipif(not wheels.find("lib/libcudnn.so.9"), reason="needs cuDNN's wheel")

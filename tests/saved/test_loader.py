@@ -5,11 +5,11 @@ import json
 import random
 import warnings
 
-import convtune
 import pytest
+
+import convtune
 from convtune._saved import fields, files
 from convtune._saved.format import decode, encode
-
 from saved.common import FIXTURE, convolve, fixture_here, one_record, searches_in, write
 
 TEXT = FIXTURE.read_text()

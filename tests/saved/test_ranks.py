@@ -6,15 +6,15 @@ import socket
 import time
 import warnings
 
-import convtune
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
+
+import convtune
 from convtune._saved import files, ranks, store
 from convtune._saved.folder import keep
 from convtune._torch.engines.torch_kernel import TorchKernel
-from torch import nn
-
 from saved.common import chosen, convolve, one_record, searches_in, write
 from saved.processes import Children
 

@@ -3,13 +3,13 @@
 import json
 import logging
 
-import convtune
 import pytest
 import torch
-from convtune._saved import files
-from convtune._saved import format as saved_format
 from torch import nn
 
+import convtune
+from convtune._saved import files
+from convtune._saved import format as saved_format
 from saved.common import FIXTURE, chosen, convolve, fixture_here, one_record, searches_in, write
 from saved.processes import in_a_process
 

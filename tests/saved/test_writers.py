@@ -11,11 +11,11 @@ import tempfile
 import warnings
 from pathlib import Path
 
-import convtune
 import filelock
 import pytest
-from convtune._saved import files
 
+import convtune
+from convtune._saved import files
 from saved.common import FIXTURE, convolve, searches_in
 from saved.processes import Children, barrier, in_a_process
 

@@ -85,7 +85,8 @@ def _search(found: "Found", device: str) -> None:
         torch.empty_strided(p.shapes[i], p.strides[i], dtype=dtype, device=device).normal_()
         for i in INPUTS[p.direction]
     )
-    layer = Layer(p.shapes[0], p.shapes[1], geometry, dtype, a.device, p.channels_last)
+    layout = (p.channels_last, p.channels_last, p.channels_last)
+    layer = Layer(p.shapes[0], p.shapes[1], geometry, dtype, a.device, layout)
     layer.compute(p.direction, a, b, backends.resolve(found.options, layer.host).policy)
 
 

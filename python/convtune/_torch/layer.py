@@ -1,5 +1,6 @@
 """One convolution at one size, prepared so that a call has little left to do."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -15,6 +16,8 @@ from convtune._torch.layouts import Layout, packed_strides, same_places
 from convtune._vocabulary import BACKWARD_DATA, BACKWARD_FILTER, FORWARD, INPUTS, RESULT, W, X, Y
 
 _MOST_OPTIONS = 16
+_LAYERS_BETWEEN_TRIMS = 1024
+_made_on_cpu = itertools.count(1)
 _backward_task = torch._C._current_graph_task_id
 _resolve = backends.resolve
 # Inductor's allocator, which skips the dispatcher.
@@ -55,6 +58,9 @@ class Layer:
         self.bias_axes = (0, *range(2, len(x_shape)))
         if name:
             _notes.name_layer(self.problems[0], name)
+        # Small cache entries, made between ever new sizes of tensor, pin the gaps that those leave.
+        if self._on_cpu and next(_made_on_cpu) % _LAYERS_BETWEEN_TRIMS == 0:
+            _native.trim_heap()
 
     def resolve(self, own: str, backward: bool = False, enabled: str | None = None) -> Resolved:
         """The options for a call. `enabled` has those of `enable()`, if the call came that way.

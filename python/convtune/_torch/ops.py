@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils.flop_counter import register_flop_formula
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from convtune._errors import ShapeError
 from convtune._geometry import Geometry, Sizes
@@ -177,7 +177,10 @@ def is_transforming() -> bool:
 
 
 def differentiable(a: Tensor, b: Tensor, call: Call, bias: Tensor | None = None) -> Tensor:
-    if torch.compiler.is_dynamo_compiling() or not is_transforming():
+    compiling = torch.compiler.is_dynamo_compiling()
+    if not compiling:
+        _introduce_to_flop_counters()
+    if compiling or not is_transforming():
         return convolution(a, b, bias, *call)
     out = _Transformable.apply(a, b, _Box(call))
     # Not in place: under vmap the bias may have an axis that the output lacks.
@@ -194,7 +197,13 @@ torch.library.register_autograd(
 )
 
 
-@register_flop_formula(torch.ops.convtune.convolution)
-def _flops(a: Sequence[int], b: Sequence[int], bias: Any, *arguments: Any, **_: Any) -> int:
-    shapes = _shapes(a, b, Call(*arguments))
+def _flops(a: Tensor, b: Tensor, bias: Any, *arguments: Any, **_: Any) -> int:
+    shapes = _shapes(a.shape, b.shape, Call(*arguments))
     return 2 * math.prod(shapes[Y]) * math.prod(shapes[W][1:])
+
+
+def _introduce_to_flop_counters() -> None:
+    """Registering at import would load torch's counter, and 70 MiB of Triton with it."""
+    for mode in _get_current_dispatch_mode_stack():
+        if hasattr(counter := getattr(mode, "counter", None), "flop_registry"):
+            counter.flop_registry.setdefault(torch.ops.convtune.convolution, _flops)  # type: ignore[union-attr]

@@ -153,7 +153,7 @@ def plan(
 ) -> list[Choice]:
     """What cuDNN's heuristic would choose for each distinct problem of the model, on that GPU.
 
-    `gpu` is a card's name or a description file. Nothing is run or timed, and the cache is untouched.
+    `gpu` is a card's name or a description file. Nothing is run, and the cache is untouched.
     """
     own, card = as_options(options), _gpus.open_card(gpu)
     return [

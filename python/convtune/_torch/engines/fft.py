@@ -32,7 +32,8 @@ def _place(p: Piece, operand: int, canvas: Tensor) -> Tensor:
     starts = g.pre_padding if operand == X else (0,) * rank
     steps = (1,) * rank if operand == X else g.dilation if operand == W else g.stride
     axes = zip(starts, steps, p.shapes[operand][2:], strict=True)
-    return canvas[(..., *(slice(a, a + (n - 1) * step + 1, step) for a, step, n in axes))]
+    spans = [slice(a, a + (n - 1) * step + 1, step) for a, step, n in axes]
+    return canvas[tuple([slice(None)] * 2 + spans)]
 
 
 def _spectrum(p: Piece, operand: int, tensor: Tensor, lengths: Sequence[int]) -> Tensor:
@@ -54,7 +55,7 @@ class Fft:
         lengths = _lengths(p)
         points, planes = math.prod(lengths), [math.prod(shape[:2]) for shape in p.shapes]
         products = p.x[0] * planes[W]
-        # Pieces pay for the weight's transform again and again, so it is left out of the comparison.
+        # The weight's transform is left out, so that a piece is offered it whenever the whole is.
         transforms = (sum(planes) - planes[W]) * math.log2(points + 1)
         cost = points * (_TRANSFORM_COST * transforms + _PRODUCT_COST * products)
         gain = products * p.taps * p.positions / cost

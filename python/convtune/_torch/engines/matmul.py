@@ -48,7 +48,7 @@ def _fold(p: Piece, columns: Tensor, x: Tensor) -> None:
     columns = columns.view(windows.shape)
     # One tap at a time, because windows overlap.
     for tap in itertools.product(*map(range, p.w[2:])):
-        at = (slice(None), slice(None), *tap)
+        at: tuple[slice | int, ...] = (slice(None), slice(None), *tap)
         windows[at].add_(columns[at])
     if _is_padded(p):
         for axis, before in enumerate(p.geometry.pre_padding, start=2):

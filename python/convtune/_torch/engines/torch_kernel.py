@@ -47,7 +47,7 @@ def _bound_bytes(p: Piece) -> int:
     unfolded = p.w[1] * p.taps * p.positions
     widest = g._replace(pre_padding=tuple(map(max, g[1], g[2])))
     backend = original.backend_of(p.stand_in(X, _CPU), p.stand_in(W, _CPU), widest)
-    if backend != torch._C._ConvBackend.Mkldnn:
+    if backend.name != "Mkldnn":
         # Torch unfolds the whole batch, and runs groups one by one on copies.
         grouped = (x + w + y) * 2 * (g.groups > 1)
         # Half precision may be summed in float32.
