@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import random
+import re
 
 import pytest
 import torch
@@ -80,6 +81,41 @@ def peak_allocated_bytes(work):
         held += event.nbytes()
         peak = max(peak, held)
     return peak
+
+
+def test_the_budget_holds_when_onednn_is_switched_off_later():
+    case, options = (
+        Case((4, 32, 40, 40), (32, 32, 5, 5)),
+        {"max_workspace": 2**23, "pin_engines": "torch"},
+    )
+    x, w = case.tensors()
+    y = case.call(convtune.functional, x, w, options=options)
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        peak = peak_allocated_bytes(lambda: case.call(convtune.functional, x, w, options=options))
+    assert peak <= y.nbytes + 2**23
+
+
+def test_the_depthwise_weight_gradient_ignores_elements_that_no_tap_reads():
+    x, w = Case((1, 4, 8, 8), (4, 1, 3, 3)).tensors()
+    x[0, 0, 3, 7] = math.nan
+    y = convtune.functional.conv2d(
+        x, w.requires_grad_(), None, 2, 0, 1, 4, {"pin_engines": "depthwise"}
+    )
+    wanted = torch.autograd.grad(torch.conv2d(x.nan_to_num(), w, stride=2, groups=4).sum(), w)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), w), wanted)
+
+
+@pytest.mark.parametrize("budget", [0, 100, 600])
+def test_the_budget_that_a_workspace_error_names_works(budget):
+    case = Case((2, 16, 12, 12), (16, 16, 3, 3), padding=1)
+    options = {"ban_engines": "direct", "cudnn_conv_algo_search": "HEURISTIC"}
+    with pytest.raises(
+        convtune.WorkspaceError, match=rf"\[2, 16, 12, 12\].* within {budget} bytes"
+    ) as caught:
+        case.call(convtune.functional, *case.tensors(), options=options | {"max_workspace": budget})
+    named = int(re.search(r"work is .*?(\d+) bytes", str(caught.value))[1])
+    y = case.call(convtune.functional, *case.tensors(), options=options | {"max_workspace": named})
+    assert error_of(y, case.exact()[0]) < 1e-5
 
 
 def realistic_case(seed):

@@ -10,6 +10,7 @@ import torch
 
 import convtune
 from cases import Case
+from convtune import _native
 
 CASE = Case((16, 64, 28, 28), (64, 64, 3, 3), padding=1)
 MIB = 2**20
@@ -122,6 +123,21 @@ def test_an_engine_that_runs_out_of_memory_is_not_rejected(gpu):
     forward()
     assert {c.rejected for c in convtune.choices()[0].candidates} == {None}
     assert gpu.cache_emptied == 1 and convtune.choices()[0].pieces == 1
+
+
+def test_a_problem_with_no_smaller_plan_recovers_as_soon_as_memory_does(gpu):
+    gpu.skip_arithmetic()
+    forward(max_workspace=0, cudnn_conv_algo_search="DEFAULT")
+    listed = gpu.tuners[0].tuner.catalog.list(_native.snapshots()[0].problem)
+    banned = {engine.id.split()[0] for engine in listed if not engine.tensor_cores}
+    gpu.set_capacity(0)
+    gpu.can_borrow = False
+    for _ in range(4):
+        with pytest.raises(torch.OutOfMemoryError):
+            forward(ban_engines=banned, split=False)
+    gpu.set_capacity(1024 * MIB)
+    forward(ban_engines=banned, split=False)
+    assert gpu.executions()[-1].tensor_cores
 
 
 def test_deterministic_calls_raise_rather_than_change_plan(gpu):

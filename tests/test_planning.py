@@ -1,6 +1,7 @@
 """Planning with the real cuDNN and no GPU."""
 
 import dataclasses
+import functools
 import json
 import math
 
@@ -144,6 +145,9 @@ def test_a_modules_own_options_win():
     model = convtune.Conv2d(64, 64, 3, options={"max_workspace": "4MiB"})
     choices = convtune.plan(model, torch.empty(64, 64, 56, 56, device="meta"), max_workspace="1GiB")
     assert [0 < c.workspace_bytes <= 4 * 2**20 for c in choices] == [True, True]
+    operands = meta_operands(Case((8, 64, 64, 64), (64, 64, 3, 3)))
+    layer = functools.partial(convtune.functional.conv2d, options={"max_workspace": 0})
+    assert [c.workspace_bytes for c in convtune.plan(layer, *operands)] == [0, 0, 0]
 
 
 @pytest.mark.parametrize("name", _gpus.NAMES)

@@ -16,6 +16,8 @@ constexpr double kWorthTensorCores = 12, kWorthRank = 3, kWorthAvoidingDirect = 
 // Pieces of this size stay in the CPU's caches, and in memory that malloc has already mapped.
 constexpr Index kHostPieceBytes = 6 << 20;
 
+constexpr Index kHugeBudget = Index(1) << 34;
+
 Plan whole_plan(const Engine& engine) { return {Split{}, {engine}, 0}; }
 
 Goal named(const Engine& engine, double most_cost_ratio) {
@@ -91,6 +93,10 @@ Planner::Planner(Catalog& catalog, const Problem& problem, const Policy& policy,
   then([this] {
     auto cheap = [&](const Plan& plan) { return fitter_.cost_ratio(plan.split) < kWorthRank; };
     if (std::ranges::none_of(offered_, cheap)) plan_wholes(&Engine::last_resort, kMostWholes);
+  });
+  then([this] {
+    // Any split beats no plan at all.
+    if (offered_.empty()) offer(split_for({[](const Engine&) { return true; }}, nullptr, budget_));
   });
 }
 
@@ -208,7 +214,6 @@ void Planner::plan_cudnn() {
     offer(lean);
     plan_wholes(any_cudnn, offered_.empty() ? kMostWholes : kMostVariants);
     if (first) plan_variants(*first, any_that_fits);
-    if (offered_.empty()) offer(split_for(from_cudnn(false, false, 1e30), nullptr, budget_));
   });
 }
 
@@ -297,11 +302,14 @@ std::string Planner::explain_no_fit() {
       // It would not work under any budget.
     }
   }
-  // Pieces may do with less than any whole engine.
-  for (Index limit = std::max<Index>(2 * budget_, 4096);
-       policy_.split && limit < smallest.value_or(Index(1) << 34); limit *= 4) {
-    const Goal any{[](const Engine&) { return true; }};
-    if (const auto plan = split_for(any, nullptr, limit)) smallest = plan->smallest_budget();
+  // Pieces may do with less than any whole engine. Only a planner can say what it would accept.
+  auto plan_within = [&](Index limit) {
+    return Planner(catalog_, problem_, policy_, limit, host_).next_or_any();
+  };
+  for (Index limit = std::clamp<Index>(budget_, 2048, kHugeBudget) * 2;
+       policy_.split && limit < smallest.value_or(kHugeBudget); limit *= 2) {
+    const std::optional<Plan> plan = plan_within(limit);
+    if (plan) smallest = plan_within(plan->smallest_budget()) ? plan->smallest_budget() : limit;
   }
   if (!smallest) {
     return head +

@@ -49,7 +49,13 @@ Outcome Tuner::run(const Problem& problem, const std::shared_ptr<const Policy>& 
   const Cache::Key key{environment_, problem};
   const Cache::Asker asker{this, policy};
   Cache::Hit hit = cache_.find(key, asker, capturing);
-  if (hit.detour) return run(problem, hit.detour, pointers, stream);
+  if (hit.detour) {
+    try {
+      return run(problem, hit.detour, pointers, stream);
+    } catch (const WorkspaceError&) {
+      // Nothing smaller works, so the caller's own plan gets another chance.
+    }
+  }
 
   const Index budget = hit.choice ? hit.choice->budget_bytes : kDefaultBudgetBytes;
   try {

@@ -3,6 +3,7 @@
 #include "cpu/depthwise.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "cpu/simd.h"
 #include "cpu/threads.h"
@@ -149,6 +150,15 @@ class Depthwise : public Kernel {
     }
   }
 
+  // The zeros between y's rows meet elements that the tap never reads, and those may be NaN.
+  double dot_without_filler(const float* y, const float* x, Index first, Index count) const {
+    double total = 0;
+    for (Index at = first; at < std::min(first + count, p_.y().sizes[3] * planes_.width); ++at) {
+      if (at % planes_.width < p_.y().sizes[4]) total += y[at] * x[at];
+    }
+    return total;
+  }
+
   // The padding in `scratch` is zeroed once, and no task writes to it.
   [[gnu::always_inline]] void run_task(const Pointers& pointers, Index task, float* scratch) const {
     const Index channel = task % p_.groups, sample = task / p_.groups;
@@ -173,8 +183,12 @@ class Depthwise : public Kernel {
       move_y<true>(image(pointers, kY, n, channel), y_plane);
       for (Index at = 0; at < planes_.y_elements; at += kRunElements) {
         const Index count = std::min(kRunElements, planes_.y_elements - at);
-        for (const Tap& tap : taps_)
-          totals[tap.weight] += dot(y_plane + at, scratch + at + tap.offset, count);
+        for (const Tap& tap : taps_) {
+          const float* x = scratch + tap.offset;
+          const float sum = dot(y_plane + at, x + at, count);
+          totals[tap.weight] +=
+              std::isfinite(sum) ? sum : dot_without_filler(y_plane, x, at, count);
+        }
       }
     }
     for (const Tap& tap : taps_)

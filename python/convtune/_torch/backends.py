@@ -8,9 +8,11 @@ import torch
 
 from convtune import _devices, _native, _settings
 from convtune._torch.engines import HOST_ENGINES, Engines
+from convtune._torch.engines.matmul import rounds_products
 
 DLPACK_CPU, DLPACK_CUDA = 1, 2
 _cudnn_deterministic = torch._C._get_cudnn_deterministic
+_uses_onednn = torch._C._get_mkldnn_enabled
 _all_deterministic = torch._C._get_deterministic_algorithms
 
 
@@ -44,20 +46,25 @@ def host_environment() -> dict[str, Any]:
         "torch": str(torch.__version__),
         # Virtual machines give many generations of processor the same name.
         "instructions": torch.backends.cpu.get_cpu_capability(),
+        # These change what the engines allocate, and which are offered.
+        **({} if _uses_onednn() else {"onednn": "off"}),
+        **({"products": "rounded"} if rounds_products() else {}),
     }
 
 
 @functools.cache
-def _host_tuner(threads: int) -> _native.Tuner:
+def _host_tuner(*state: object) -> _native.Tuner:
     def make() -> _native.Tuner:
         framework = _native.Framework(borrower(torch.device("cpu")), lambda: None)
         engines = _native.PythonEngines(Engines(HOST_ENGINES), DLPACK_CPU, 0)
         return _devices.host().tuner(framework, engines, **host_environment())
 
-    return _devices.once(("torch", "cpu", threads), make)
+    return _devices.once(("torch", "cpu", state), make)
 
 
-_HOST = Backend(True, lambda: _host_tuner(torch.get_num_threads()), int)
+_HOST = Backend(
+    True, lambda: _host_tuner(torch.get_num_threads(), _uses_onednn(), rounds_products()), int
+)
 
 
 def supports(device: torch.device) -> bool:

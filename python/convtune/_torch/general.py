@@ -4,6 +4,7 @@ Compiled graphs and transforms take the operator in `ops`. Exporters, and whatev
 run, get torch's own convolution.
 """
 
+import contextvars
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ from convtune._torch.arguments import (
 from convtune._torch.layouts import Layout, likely_layout
 from convtune._vocabulary import BACKWARD_DATA, FORWARD
 
+# For `plan`, which sees only the call to torch that a convtune layer makes on meta tensors.
+options_of_meta_call = contextvars.ContextVar("convtune.meta_options", default="")
 _DEFAULT_HANDLER = Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
 
 
@@ -96,7 +99,11 @@ def convolve(input: Any, weight: Any, bias: Any, a: Arguments, options: str, nam
                 layout, options = layer.layout, layer.resolve(options).text
             out = _through_operator(x, w, b, shaped, layout, options, name)
             return out.squeeze(0) if unbatched else out
-    return leave_to_torch(lambda: call_torch(input, weight, bias, a), input, weight, why, name)
+    token = options_of_meta_call.set(options)
+    try:
+        return leave_to_torch(lambda: call_torch(input, weight, bias, a), input, weight, why, name)
+    finally:
+        options_of_meta_call.reset(token)
 
 
 def _note_compiled(why: str) -> bool:

@@ -1,7 +1,7 @@
 """Plans a model's convolutions for a GPU that need not be here."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from convtune._errors import OptionError, ShapeError
 from convtune._geometry import make_problem
 from convtune._options import as_options, from_text, merged, text_of
 from convtune._saved.format import digest
-from convtune._torch import backends
+from convtune._torch import backends, general
 from convtune._torch.arguments import PLAIN, TRANSPOSED, Arguments, shape_call
 from convtune._torch.engines.base import TORCH_DTYPES
 from convtune._vocabulary import BACKWARD_DATA, BACKWARD_FILTER, FORWARD
@@ -24,7 +24,7 @@ from convtune._vocabulary import BACKWARD_DATA, BACKWARD_FILTER, FORWARD
 
 class Found(NamedTuple):
     problem: _native.Problem
-    # The text of the module's own options.
+    # The text of the module's or the call's own options.
     options: str
 
 
@@ -57,7 +57,6 @@ class _Collector(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.found: dict[str, Found] = {}
-        self.options = ""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = func(*args, **(kwargs or {}))
@@ -88,7 +87,8 @@ class _Collector(TorchFunctionMode):
             if needed:
                 code = TORCH_DTYPES.index(input.dtype)
                 problem = make_problem(direction, code, x_shape, weight.shape, g, channels_last)
-                self.found[digest("", problem, self.options)] = Found(problem, self.options)
+                options = general.options_of_meta_call.get()
+                self.found[digest("", problem, options)] = Found(problem, options)
         # Meta kernels do not all choose the layout that a GPU does.
         return (
             out.contiguous(memory_format=layouts.pop())
@@ -102,21 +102,11 @@ def _on_meta(tensor: Tensor) -> Tensor:
     return meta.requires_grad_(tensor.requires_grad)
 
 
-def _tracking_options(model: nn.Module, collector: _Collector) -> Iterator[Any]:
-    for module in model.modules():
-        if text := getattr(module, "_convtune_options", ""):
-            yield module.register_forward_pre_hook(
-                lambda *_, t=text: setattr(collector, "options", t)
-            )
-            yield module.register_forward_hook(lambda *_: setattr(collector, "options", ""))
-
-
 def find_problems(model: Callable[..., Any], inputs: Sequence[Any], backward: bool) -> list[Found]:
     """The distinct problems of one step, found without computing or changing anything."""
     if not callable(model):
         raise OptionError(f"plan() takes a torch.nn.Module, but got {type(model).__name__}.")
     collector = _Collector()
-    hooks = list(_tracking_options(model, collector)) if isinstance(model, nn.Module) else []
     try:
         meta = tree_map_only(Tensor, _on_meta, tuple(inputs))
         state = {}
@@ -138,9 +128,6 @@ def find_problems(model: Callable[..., Any], inputs: Sequence[Any], backward: bo
             f"The model does not run on inputs of shapes {shapes}: {error}. Planning uses meta "
             "tensors, so the model must not read its tensors' values."
         ) from error
-    finally:
-        for hook in hooks:
-            hook.remove()
     return list(collector.found.values())
 
 

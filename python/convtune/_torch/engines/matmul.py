@@ -1,6 +1,5 @@
 """Convolution as matrix products over the unfolded input. A 1x1 layer needs no unfolding."""
 
-import functools
 import itertools
 import math
 
@@ -84,12 +83,20 @@ def _run_channels_last(p: Piece, x: Tensor, w: Tensor, y: Tensor) -> None:
         w.addmm_(y.T, x, beta=int(p.accumulate))
 
 
-@functools.cache
-def _rounds_products(precision: str) -> bool:
-    """Whether this processor can act on that setting for float32 products."""
-    if precision == "bf16":
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    return precision == "tf32" and torch.cpu._is_amx_fp16_supported()
+_ROUNDING = {
+    "bf16": torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if torch.backends.mkldnn.is_available()
+    else False,
+    "tf32": torch.cpu._is_amx_fp16_supported(),
+}
+_CAN_ROUND = any(_ROUNDING.values())
+
+
+def rounds_products() -> bool:
+    """Whether float32 products lose precision, as the user asked and this processor allows."""
+    return _CAN_ROUND and _ROUNDING.get(
+        torch._C._get_fp32_precision_getter("mkldnn", "matmul"), False
+    )
 
 
 class Matmul:
@@ -97,6 +104,9 @@ class Matmul:
 
     def offer(self, p: Piece) -> _native.Engine | None:
         if p.geometry.groups > 1 or p.dtype not in (torch.float32, torch.float64):
+            return None
+        # A user who lowers the precision of matrix products has not asked that of convolutions.
+        if p.dtype == torch.float32 and rounds_products():
             return None
         if max(*p.padded, p.positions * p.x[0], p.elements[W]) >= 2**31:
             return None
@@ -116,11 +126,7 @@ class Matmul:
         return make_offer(self.name, 30, elements * p.element_bytes + 256)
 
     def run(self, p: Piece, x: Tensor, w: Tensor, y: Tensor) -> None:
-        # A user who lowers the precision of matrix products has not asked that of convolutions.
-        precision = torch._C._get_fp32_precision_getter("mkldnn", "matmul")
-        if p.dtype == torch.float32 and _rounds_products(precision):
-            p.deliver(original.compute(p.direction, x, w, y, p.geometry), x, w, y)
-        elif p.channels_last:
+        if p.channels_last:
             _run_channels_last(p, x, w, y)
         else:
             _run_channels_first(p, x, w, y)

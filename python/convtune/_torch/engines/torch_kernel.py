@@ -73,9 +73,14 @@ def _bound_bytes(p: Piece) -> int:
 
 
 def _may_hang(p: Piece) -> bool:
-    """oneDNN can loop for ever on the weight gradient of a thin, strided 1x1 in channels-last."""
-    thin = p.taps == 1 and p.w[1] < 16 and max(p.geometry.stride) > 1
-    return thin and p.channels_last and p.direction == BACKWARD_FILTER
+    """oneDNN can loop for ever on the weight gradient of a thin, strided 1x1 in channels-last.
+
+    Its set-up for a huge stride takes minutes, and cannot be interrupted either.
+    """
+    stride = max(p.geometry.stride)
+    thin = p.taps == 1 and p.w[1] < 16 and stride > 1
+    huge = stride > max(256, *p.w[2:])
+    return huge or (thin and p.channels_last and p.direction == BACKWARD_FILTER)
 
 
 class TorchKernel:
