@@ -14,7 +14,7 @@ from torch import nn
 import convtune
 from convtune._saved import files, ranks, store
 from convtune._saved.folder import keep
-from convtune._torch.engines.torch_kernel import TorchKernel
+from convtune._torch import original
 from saved.common import chosen, convolve, one_record, searches_in, write
 from saved.processes import Children
 
@@ -135,7 +135,7 @@ class _Mishap:
         if self.victim == 0:
             store.ANSWER_SECONDS = 2
         if rank == self.victim:
-            TorchKernel.run = run
+            original.compute = run
             with pytest.raises(KeyboardInterrupt):
                 convolve()
             return
