@@ -51,6 +51,12 @@ step() {
   return $code
 }
 
+# gpu_tests NAME SECONDS MARKERS
+gpu_tests() {
+  step "$1" "$2" tests.txt "$python" -m pytest tests/gpu -m "$3" -v -ra -p no:cacheprovider
+  say "$(tail -n 1 "$out/tests.txt")"
+}
+
 # benchmark MODEL SECONDS [ARGUMENT...]
 benchmark() {
   local model=$1 limit=$2
@@ -70,8 +76,9 @@ step configure 60 tests.txt cmake -S . -B $build -G Ninja -DCMAKE_BUILD_TYPE=Rel
   --log-level=WARNING -DCMAKE_LIBRARY_OUTPUT_DIRECTORY="$PWD/python/convtune" \
   -DPython_EXECUTABLE="$python" -Dpybind11_DIR="$("$python" -m pybind11 --cmakedir)"
 step build 420 tests.txt cmake --build $build
-step "GPU tests" 140 tests.txt "$python" -m pytest tests/gpu -v -ra -p no:cacheprovider
-say "$(tail -n 1 "$out/tests.txt")"
+# A CUDA fault fails every later test in its process.
+gpu_tests "GPU tests" 110 "not may_fault"
+gpu_tests "GPU tests of odd views and a full GPU" 60 may_fault
 
 # Only a plain answer of no counts. If torch is broken, the steps below say how.
 has_gpu=$(timeout 20 "$python" -c "from convtune._torch import cuda; print(cuda.is_available())")

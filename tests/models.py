@@ -74,3 +74,11 @@ HARD_MODELS = {
     "vae-2048": (vae_decoder, (1, 4, 256, 256)),
     "audio": (audio, (4, 1, 480_000)),
 }
+
+# Small enough to check in float64 on a GPU, and each needs another kind of split at 32 MiB.
+HARD_LAYERS = {
+    "channels": Case((2, 2560, 16, 16), (1280, 2560, 3, 3), padding=1),
+    "bands": Case((1, 128, 512, 512), (128, 128, 3, 3), padding=1, dtype=torch.float16),
+    "volume": Case((1, 64, 16, 112, 112), (64, 64, 3, 3, 3), padding=1, dtype=torch.bfloat16),
+    "transposed": Case((4, 256, 8000), (256, 128, 16), 8, 4, output_padding=0),
+}

@@ -101,7 +101,8 @@ def test_torchs_scratch_is_measured():
 
 def test_a_gpu_gets_the_rows_of_cudnn_benchmark():
     rows = rows_for([2**25, None], KINDS, "cuda")
-    assert [row.kind for row in rows] == ["torch", "benchmark", "wscap", *["split", "unsplit"] * 2]
+    kinds = ["torch", "benchmark", "wscap", "split", "split", "unsplit", "unsplit"]
+    assert [row.kind for row in rows] == kinds
     caps = [row.environment().get("CUDNN_CONV_WSCAP_DBG") for row in rows]
     assert caps == [None, None, "32", None, None, None, None]
     assert [row.kind for row in rows_for([2**25], ["wscap", "split"], "cpu")] == ["torch", "split"]

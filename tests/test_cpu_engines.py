@@ -1,6 +1,7 @@
 """The CPU's engines, one by one."""
 
 import dataclasses
+import itertools
 import math
 import random
 import re
@@ -72,15 +73,30 @@ def test_torchs_kernel_is_not_tried_where_it_hangs():
     assert "torch" not in {c.engine for c in choice.candidates}
 
 
-def peak_allocated_bytes(work):
+def allocations(work):
+    """The sizes that torch allocates, in order. What it frees is negative."""
     with torch.profiler.profile(profile_memory=True) as profile:
         work()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    held = peak = 0
-    for event in sorted(events, key=lambda e: e.start_ns()):
-        held += event.nbytes()
-        peak = max(peak, held)
-    return peak
+    return [event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())]
+
+
+def peak_allocated_bytes(work):
+    return max(itertools.accumulate(allocations(work), initial=0))
+
+
+@pytest.mark.parametrize("strided", [False, True])
+@pytest.mark.parametrize("search", ["EXHAUSTIVE", "HEURISTIC"])
+@pytest.mark.parametrize("sizes", [(8000,), (80, 100), (20, 20, 20)], ids=len)
+def test_asking_torch_about_a_layer_copies_no_operand(sizes, search, strided):
+    case, budget = Case((2, 16, *sizes), (2, 16, *[1] * len(sizes))), 2**16
+    x, w = case.tensors()
+    if strided:
+        x = x.repeat_interleave(2, -1)[..., ::2]
+    options = {"max_workspace": budget, "cudnn_conv_algo_search": search}
+    allocated = allocations(lambda: case.call(convtune.functional, x, w, options=options))
+    # The one copy allowed makes a strided input dense.
+    assert sum(size >= x.nbytes for size in allocated) == strided
 
 
 def test_the_budget_holds_when_onednn_is_switched_off_later():

@@ -14,7 +14,7 @@ from torch import nn
 import convtune
 from cases import Case, channels_last
 from convtune import _gpus
-from models import HARD_MODELS, reported_cases
+from models import HARD_LAYERS, HARD_MODELS, reported_cases
 
 BUDGET = 32 * 2**20
 
@@ -84,6 +84,11 @@ def test_wide_layers_are_cut_across_channels():
     for choice in plan_case(Case((2, 2560, 16, 16), (1280, 2560, 3, 3), padding=1)):
         assert choice.tensor_cores
         assert 4 * math.prod(choice.piece_weight_shape) <= choice.workspace_bytes <= BUDGET
+
+
+@pytest.mark.parametrize("name", HARD_LAYERS)
+def test_the_gpu_tests_hard_layers_are_split_onto_tensor_cores(name):
+    assert [c.tensor_cores and c.pieces > 1 for c in plan_case(HARD_LAYERS[name])] == [True] * 3
 
 
 def test_the_batch_is_cut_before_anything_else():

@@ -11,6 +11,7 @@ import convtune
 from cases import TOLERANCES, Case, error_of, random_case
 from convtune._torch.engines.base import TORCH_DTYPES
 from forcing import exact_result, operands, random_problem, random_split, run_forced
+from models import HARD_LAYERS
 
 MIB = 2**20
 # TF32 keeps as many bits as float16.
@@ -20,7 +21,23 @@ LAYER = Case((32, 64, 56, 56), (64, 64, 3, 3), padding=1, device="cuda")
 
 def assert_nothing_failed():
     tried = [c for choice in convtune.choices() for c in choice.candidates]
-    assert tried and [c for c in tried if "failed" in (c.rejected or "")] == []
+    assert tried and [c for c in tried if (c.rejected or "").startswith("failed")] == []
+
+
+def failures_of(check, seeds):
+    """Runs every seed, since a second run on a GPU may be long in coming."""
+    failures = {}
+    for seed in seeds:
+        try:
+            check(seed)
+        except (AssertionError, convtune.Error) as error:
+            failures[seed] = str(error)
+    return failures
+
+
+def requested_bytes(which):
+    """Unlike `memory_allocated`, this leaves out rounding, of up to 1 MiB a block."""
+    return torch.cuda.memory_stats()[f"requested_bytes.all.{which}"]
 
 
 def small_network():
@@ -33,47 +50,45 @@ def small_network():
 @pytest.mark.parametrize("budget", [0, 2 * MIB, 16 * MIB, 1024 * MIB])
 def test_a_real_layer_under_a_budget(budget, dtype, last):
     case = dataclasses.replace(LAYER, dtype=dtype, last=last)
-    case.check(max(TF32, TOLERANCES[dtype]), max_workspace=budget)
+    case.check(max(TF32, TOLERANCES[dtype]), max_workspace=budget, max_search_seconds=0.3)
     assert convtune.stats().peak_workspace_bytes <= budget
     assert_nothing_failed()
 
 
+@pytest.mark.may_fault
 @pytest.mark.parametrize("direction", range(3))
 def test_views_staging_and_accumulation(direction):
-    ran = 0
-    for seed in range(60):
+    ran = []
+
+    def check(seed):
         problem = random_problem(seed, direction)
         split, dtype = random_split(random.Random(seed), problem), TORCH_DTYPES[problem.dtype]
         if split is None:
-            continue
+            return
         tensors = [t.cuda() for t in operands(problem, dtype)]
         found = run_forced("cuda", problem, split, tensors, lambda engines: engines[0])
         if found is not None:
-            ran += 1
+            ran.append(seed)
             tolerance = TF32 if dtype == torch.float32 else TOLERANCES[dtype]
-            assert error_of(found, exact_result(problem, tensors)) <= tolerance, seed
-    assert ran > 30
+            assert error_of(found, exact_result(problem, tensors)) <= tolerance
+
+    assert failures_of(check, range(60)) == {}
+    assert len(ran) > 30
 
 
+@pytest.mark.may_fault
 def test_random_geometries_without_tf32():
-    for seed in range(40):
+    def check(seed):
         case = dataclasses.replace(random_case(seed), device="cuda")
         case.check(max_workspace=2 ** (10 + seed % 12), use_tf32=False, max_search_seconds=0.1)
+
+    assert failures_of(check, range(40)) == {}
     assert_nothing_failed()
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        Case((2, 2560, 16, 16), (1280, 2560, 3, 3), padding=1),
-        Case((1, 128, 512, 512), (128, 128, 3, 3), padding=1, dtype=torch.float16),
-        Case((1, 64, 16, 112, 112), (64, 64, 3, 3, 3), padding=1, dtype=torch.bfloat16),
-        Case((4, 256, 8000), (256, 128, 16), 8, 4, output_padding=0),
-    ],
-    ids=["channels", "bands", "volume", "transposed"],
-)
-def test_hard_layers_keep_tensor_cores(case):
-    case = dataclasses.replace(case, device="cuda")
+@pytest.mark.parametrize("name", HARD_LAYERS)
+def test_hard_layers_keep_tensor_cores(name):
+    case = dataclasses.replace(HARD_LAYERS[name], device="cuda")
     case.check(max(TF32, TOLERANCES[case.dtype]), cudnn_conv_algo_search="HEURISTIC")
     assert all(choice.tensor_cores and choice.pieces > 1 for choice in convtune.choices())
     assert_nothing_failed()
@@ -90,26 +105,27 @@ def test_a_sample_past_2_to_the_31_elements():
     assert_nothing_failed()
 
 
-def test_torchs_depthwise_kernel_stays_within_its_bound():
-    case = Case((16, 96, 56, 56), (96, 1, 3, 3), padding=1, groups=96, device="cuda")
+@pytest.mark.parametrize("sizes", [(3136,), (56, 56)], ids=len)
+def test_torchs_depthwise_kernel_stays_within_its_bound(sizes):
+    case = Case((16, 96, *sizes), (96, 1, *[3] * len(sizes)), padding=1, groups=96, device="cuda")
     for budget in (4 * MIB, 32 * MIB):
-        case.check(pin_engines="torch", max_workspace=budget)
         x, w = case.tensors()
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        before = requested_bytes("current")
         y = case.call(
             convtune.functional, x, w, options={"pin_engines": "torch", "max_workspace": budget}
         )
-        assert torch.cuda.max_memory_allocated() - before <= y.nbytes + budget
+        assert requested_bytes("peak") - before <= y.nbytes + budget
+        case.check(pin_engines="torch", max_workspace=budget)
     assert {choice.engine for choice in convtune.choices()} == {"torch"}
 
 
 def test_a_search_leaves_torchs_memory_counters_alone():
     x, w = LAYER.tensors()
     torch.cuda.reset_peak_memory_stats()
-    before, state = torch.cuda.memory_allocated(), torch.cuda.get_rng_state()
+    before, state = requested_bytes("current"), torch.cuda.get_rng_state()
     y = convtune.functional.conv2d(x, w, padding=1)
-    assert torch.cuda.max_memory_allocated() - before <= y.nbytes + MIB
+    assert requested_bytes("peak") - before <= y.nbytes
     assert torch.equal(state, torch.cuda.get_rng_state())
 
 
@@ -124,6 +140,7 @@ def test_streams_and_threads():
     assert convtune.stats().searches == searches + 3
 
 
+@pytest.mark.may_fault
 def test_a_nearly_full_gpu():
     x, w = LAYER.tensors()
     exact, y = LAYER.exact()[0], torch.empty_like(x)
@@ -131,9 +148,11 @@ def test_a_nearly_full_gpu():
     torch.cuda.empty_cache()
     ballast = torch.empty(torch.cuda.mem_get_info()[0] - 24 * MIB, dtype=torch.uint8, device="cuda")
     del y
-    y = convtune.functional.conv2d(x, w, padding=1, options={"max_workspace": "1GiB"})
-    del ballast
-    torch.cuda.empty_cache()
+    try:
+        y = convtune.functional.conv2d(x, w, padding=1, options={"max_workspace": "1GiB"})
+    finally:
+        del ballast
+        torch.cuda.empty_cache()
     assert error_of(y, exact) <= TF32
 
 

@@ -53,7 +53,8 @@ def rows_for(caps: Sequence[int | None], kinds: Collection[str], device: str) ->
     rows = []
     if device == "cuda":
         rows += [Row("benchmark"), *(Row("wscap", cap) for cap in caps if cap is not None)]
-    rows += [Row(kind, cap) for cap in caps for kind in ("split", "unsplit")]
+    # The unsplit rows are slow and tell least, so a run that is cut short loses those.
+    rows += [Row(kind, cap) for kind in ("split", "unsplit") for cap in caps]
     return [Row("torch"), *(row for row in rows if row.kind in kinds)]
 
 

@@ -88,10 +88,7 @@ def layout_of(input: Tensor, weight: Tensor, output: Sizes, g: Geometry) -> Layo
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
         backend = original.backend_of(input, weight, g._replace(pre_padding=g.post_padding))
         if input.dim() == 3:
-            # Torch makes a 1-D input contiguous, or pads it, and runs it as 2-D.
-            if not input.is_contiguous() or g.pre_padding != g.post_padding:
-                input = input[:1, :1, :1].expand(input.shape)
-            input, weight = input.unsqueeze(2), weight.unsqueeze(2)
+            input, weight = original.as_2d(input, weight, g.pre_padding != g.post_padding)
             output = (*output[:2], 1, output[2])
         memory_format = torch._C._conv_determine_backend_memory_format(input, weight, backend)
     if memory_format == torch.contiguous_format:

@@ -78,9 +78,20 @@ def compute(direction: int, x: Tensor, w: Tensor, y: Tensor, g: Geometry) -> Ten
     return _kernel(g).compute(direction, x, w, y)
 
 
+def as_2d(x: Tensor, w: Tensor, padded: bool = False) -> tuple[Tensor, Tensor]:
+    """Stand-ins for what torch gives a 1-D layer's kernel: a contiguous input, with one row."""
+    if padded or not x.is_contiguous():
+        x = x[:1, :1, :1].expand(x.shape)
+    return x.unsqueeze(2), w.unsqueeze(2)
+
+
 def backend_of(x: Tensor, w: Tensor, g: Geometry) -> "torch._C.ConvBackend":
     """The kernel that torch would pick, for a layer's input and weight."""
-    zeros = (0,) * len(g.stride)
+    stride, padding, dilation = g.stride, g.pre_padding, g.dilation
+    if x.dim() == 3:
+        # Asked in 1-D, torch would copy the whole input before it answered.
+        x, w = as_2d(x, w)
+        stride, padding, dilation = (1, *stride), (0, *padding), (1, *dilation)
     return torch._C._select_conv_backend(
-        x, w, None, g.stride, g.pre_padding, g.dilation, g.transposed, zeros, g.groups, None
+        x, w, None, stride, padding, dilation, g.transposed, (0,) * len(stride), g.groups, None
     )
