@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
+TOOLS := $(VENV)/.tools
 INSTALLED := $(VENV)/.installed
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 FLAGS_asan := -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
@@ -13,9 +14,13 @@ FLAGS_tsan := -fsanitize=thread
 build: $(INSTALLED)
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
-$(INSTALLED): pyproject.toml
+# A step of its own, so that the C++ tests can build while torch installs.
+$(TOOLS):
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet 'setuptools>=77' wheel pybind11 cmake ninja
+	touch $@
+
+$(INSTALLED): pyproject.toml | $(TOOLS)
 	$(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[test,lint]'
 	touch $@
 
@@ -37,7 +42,7 @@ format: $(INSTALLED)
 	$(BIN)/ruff format .
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
-asan tsan: $(INSTALLED)
+asan tsan: $(TOOLS)
 	$(BIN)/cmake -S . -B build/$@ -G Ninja --log-level=WARNING -DCONVTUNE_EXTENSION=OFF \
 	  -DCONVTUNE_TESTS=ON -DCMAKE_CXX_FLAGS='-O1 -g1 $(FLAGS_$@)'
 	$(BIN)/cmake --build build/$@ --target core_tests --parallel $$(nproc)
