@@ -235,7 +235,7 @@ def main(args: argparse.Namespace) -> int:
 def parser() -> running.Parser:
     parser = running.Parser(description=__doc__)
     add = parser.add_argument
-    add("--only", type=arguments.listed(str), help="case numbers, or parts of names, such as 51x51")
+    add("--only", type=arguments.listed(str), help="numbers or parts of names: 7,12,51x51")
     add("--cap", type=arguments.cap, default="32MiB", help="convtune's budget (32MiB)")
     add("--batch", type=arguments.count, help="shrink larger batches to this")
     add("--dtype", type=arguments.dtype, help="in place of each case's own")

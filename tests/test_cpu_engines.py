@@ -35,6 +35,11 @@ SUITED = {
     ],
     "direct": [Case((2, 8, 12, 12), (8, 8, 3, 3))],
 }
+if torch.backends.cpu.get_cpu_capability() == "AVX512":
+    SUITED["pointwise"] = [
+        Case((5, 70, 19, 17), (263, 70, 1, 1)),
+        Case((3, 9, 40_001), (9, 7, 1), output_padding=0),
+    ]
 EACH = [(engine, case) for engine, cases in SUITED.items() for case in cases]
 
 

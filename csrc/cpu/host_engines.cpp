@@ -3,6 +3,7 @@
 #include "core/errors.h"
 #include "cpu/depthwise.h"
 #include "cpu/direct.h"
+#include "cpu/pointwise.h"
 #include "cpu/winograd.h"
 
 namespace convtune {
@@ -34,6 +35,7 @@ std::vector<Engine> HostEngines::list(const Problem& problem) {
   const auto winograd = make_winograd(problem);
   if (winograd && !winograd->engine().last_resort) engines.push_back(winograd->engine());
   if (const auto depthwise = make_depthwise(problem)) engines.push_back(depthwise->engine());
+  if (const auto pointwise = make_pointwise(problem)) engines.push_back(pointwise->engine());
   engines.push_back(direct_engine(problem));
   return engines;
 }
@@ -44,6 +46,7 @@ std::shared_ptr<const Kernel> HostEngines::build(const Problem& problem, const s
     return make(direct_engine(problem), problem);
   }
   if (id == "depthwise") return make_depthwise(problem);
+  if (id == "pointwise") return make_pointwise(problem);
   if (id != "winograd") return nullptr;
   if (auto kernel = make_winograd(problem)) return kernel;
   throw EngineError("winograd needs a 2-D 3x3 float32 convolution with stride and dilation 1");

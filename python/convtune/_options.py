@@ -22,7 +22,7 @@ ARENA_OPTIONS = (
     "gpu_external_free",
     "gpu_external_empty_cache",
 )
-_ENGINES = ("cudnn", "torch", "matmul", "winograd", "fft", "depthwise", "direct")
+_ENGINES = ("cudnn", "torch", "matmul", "winograd", "fft", "depthwise", "pointwise", "direct")
 _CUDNN_ENGINE = r"cudnn:[0-9]+( k[0-9]+=-?[0-9]+)*"
 # ONNX Runtime's other CUDA options, which arrive when its whole mapping is passed.
 _NOT_OURS = (

@@ -222,6 +222,40 @@ TEST(depthwise_matches_the_definition) {
   }
 }
 
+bool has_avx512() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512f");
+#else
+  return false;
+#endif
+}
+
+TEST(pointwise_matches_the_definition) {
+  Index ran = 0;
+  for (unsigned seed = 0; seed < 500; ++seed) {
+    Random random(seed);
+    // One size at a time crosses the engine's blocks of 256.
+    const auto size = [&](unsigned turn) { return random.between(1, seed % 8 == turn ? 600 : 20); };
+    ProblemSpec spec = layer(random.between(1, 5), size(0), size(1), random.between(1, 4), size(2));
+    spec.w[2] = spec.w[3] = 1;
+    spec.pre_padding = spec.post_padding = {0, 0};
+    Problem problem = varied(spec, random);
+    if (!problem.channels_last && !random.one_in(4)) {
+      // Gaps between samples and channels only, as a cut along the width would not leave.
+      for (Operand operand : {kX, kY}) {
+        Dims& strides = problem.tensors[operand].strides;
+        strides[3] = spec.x[3];
+        strides[2] = spec.x[2] * spec.x[3];
+      }
+      CHECK(bool(HostEngines().build(problem, "pointwise")) == has_avx512());
+    }
+    if (!HostEngines().build(problem, "pointwise")) continue;
+    CHECK(error_of(problem, "pointwise", random, 3) < 1e-6);
+    ++ran;
+  }
+  CHECK(has_avx512() ? ran > 200 : ran == 0);
+}
+
 TEST(engines_repeat_their_bits) {
   Random random(0);
   for (const char* id : {"direct", "winograd"}) {
