@@ -203,6 +203,26 @@ def overruns(cases):
     assert measured >= {"torch", "matmul", "fft"}
 
 
+def greedy_case(x, w, stride=1, padding=0, dilation=1, dtype=torch.float32, last=False):
+    return Case(x, w, stride, padding, dilation, x[1] // w[1], dtype=dtype, last=last)
+
+
+# Each reaches a kernel of torch's or oneDNN's that takes a buffer which the others do not.
+GREEDY = [
+    greedy_case((1, 96, 9, 9, 9), (96, 24, 3, 3, 3), dtype=torch.float64),
+    greedy_case((4, 16, 329), (1, 16, 3), 4, dtype=torch.float64, last=True),
+    greedy_case((4, 1, 5460), (1, 1, 1)),
+    greedy_case((1, 32, 18, 18), (32, 1, 11, 11), 2, last=True),
+    greedy_case((1, 32, 7, 7, 7), (32, 1, 3, 3, 3), 4, 1, last=True),
+    greedy_case((4, 64, 36, 36), (64, 64, 11, 11), 4, 11, 2),
+    greedy_case((1, 64, 8, 8, 8), (256, 16, 3, 3, 3), 1, 1),
+    greedy_case((7, 1, 92, 92), (16, 1, 11, 11), 4, last=True),
+    greedy_case((2, 64, 1994), (64, 64, 5), 4, 2),
+    greedy_case((1, 32, 22068), (32, 1, 5), 2, 2, dtype=torch.bfloat16, last=True),
+    greedy_case((4, 32, 28, 28), (128, 1, 7, 7), 2, 3, dtype=torch.bfloat16, last=True),
+]
+
+
 def test_python_engines_allocate_no_more_than_they_declare():
     cases = [*map(realistic_case, range(60)), *(random_case(s, False) for s in range(30))]
-    assert list(overruns(cases + SUITED["fft"])) == []
+    assert list(overruns(cases + GREEDY + SUITED["fft"])) == []
