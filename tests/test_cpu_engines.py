@@ -214,6 +214,7 @@ GREEDY = [
     greedy_case((4, 1, 5460), (1, 1, 1)),
     greedy_case((1, 32, 18, 18), (32, 1, 11, 11), 2, last=True),
     greedy_case((1, 32, 7, 7, 7), (32, 1, 3, 3, 3), 4, 1, last=True),
+    greedy_case((1, 960, 3, 3), (960, 1, 3, 3), 2, 1, last=True),
     greedy_case((4, 64, 36, 36), (64, 64, 11, 11), 4, 11, 2),
     greedy_case((1, 64, 8, 8, 8), (256, 16, 3, 3, 3), 1, 1),
     greedy_case((7, 1, 92, 92), (16, 1, 11, 11), 4, last=True),

@@ -44,7 +44,7 @@ def _pads_each_group(p: Piece) -> bool:
         and p.w[2:] == [3, 3]
         and g.dilation == g.pre_padding == g.post_padding == (1, 1)
         and max(g.stride) <= 2
-        and min(p.x[2:]) >= 3
+        and min(p.x[2:]) >= 7
     )
     return p.channels_last and (len(p.x) == 5 or (p.direction == BACKWARD_FILTER and not common))
 
