@@ -1,5 +1,6 @@
 """The CPU's engines, one by one."""
 
+import ctypes
 import dataclasses
 import itertools
 import math
@@ -76,6 +77,37 @@ def test_torchs_kernel_is_not_tried_where_it_hangs():
     Case((4, 3, 30, 30), (16, 3, 1, 1), stride=2, last=True).check()
     [choice] = [c for c in convtune.choices() if c.direction == "backward_filter"]
     assert "torch" not in {c.engine for c in choice.candidates}
+
+
+def layer_case(x, w, stride=1, padding=0, dilation=1, dtype=torch.float32, last=False):
+    return Case(x, w, stride, padding, dilation, x[1] // w[1], dtype=dtype, last=last)
+
+
+# With AVX-512, torch's own bfloat16 kernels crash on these or give wrong results.
+TRAPS = [
+    layer_case((2, 33, 33, 1), (3, 33, 1, 1), (1, 2), (0, 1), 2, last=True),
+    layer_case((2, 2, 4, 6), (32, 1, 1, 5), (1, 2), last=True),
+    layer_case((2, 24, 39, 1), (1, 24, 5, 2), 2, (0, 1)),
+    layer_case((2, 33, 4, 1, 3), (24, 33, 5, 1, 3), 1, (2, 0, 1)),
+    layer_case((1, 33, 2, 4, 4), (1, 33, 3, 3, 3), (1, 2, 1), 1),
+    layer_case((2, 24, 25, 39), (3, 24, 1, 3), 1, (0, 1), (2, 1), last=True),
+    layer_case((5, 16, 11, 38), (16, 1, 5, 5), 1, 0, (2, 1), last=True),
+]
+
+
+@pytest.fixture
+def heap_of_nans():
+    """glibc fills each new block with the complement of the value's low byte."""
+    mallopt, m_perturb = ctypes.CDLL(None).mallopt, -6
+    mallopt(m_perturb, 0x100)
+    yield
+    mallopt(m_perturb, 0)
+
+
+@pytest.mark.parametrize("case", TRAPS)
+def test_torchs_kernel_is_not_tried_where_it_is_wrong(case, heap_of_nans):
+    case = dataclasses.replace(case, dtype=torch.bfloat16)
+    case.check(cudnn_conv_algo_search="HEURISTIC", pin_engines="torch")
 
 
 def allocations(work):
@@ -203,24 +235,20 @@ def overruns(cases):
     assert measured >= {"torch", "matmul", "fft"}
 
 
-def greedy_case(x, w, stride=1, padding=0, dilation=1, dtype=torch.float32, last=False):
-    return Case(x, w, stride, padding, dilation, x[1] // w[1], dtype=dtype, last=last)
-
-
 # Each reaches a kernel of torch's or oneDNN's that takes a buffer which the others do not.
 GREEDY = [
-    greedy_case((1, 96, 9, 9, 9), (96, 24, 3, 3, 3), dtype=torch.float64),
-    greedy_case((4, 16, 329), (1, 16, 3), 4, dtype=torch.float64, last=True),
-    greedy_case((4, 1, 5460), (1, 1, 1)),
-    greedy_case((1, 32, 18, 18), (32, 1, 11, 11), 2, last=True),
-    greedy_case((1, 32, 7, 7, 7), (32, 1, 3, 3, 3), 4, 1, last=True),
-    greedy_case((1, 960, 3, 3), (960, 1, 3, 3), 2, 1, last=True),
-    greedy_case((4, 64, 36, 36), (64, 64, 11, 11), 4, 11, 2),
-    greedy_case((1, 64, 8, 8, 8), (256, 16, 3, 3, 3), 1, 1),
-    greedy_case((7, 1, 92, 92), (16, 1, 11, 11), 4, last=True),
-    greedy_case((2, 64, 1994), (64, 64, 5), 4, 2),
-    greedy_case((1, 32, 22068), (32, 1, 5), 2, 2, dtype=torch.bfloat16, last=True),
-    greedy_case((4, 32, 28, 28), (128, 1, 7, 7), 2, 3, dtype=torch.bfloat16, last=True),
+    layer_case((1, 96, 9, 9, 9), (96, 24, 3, 3, 3), dtype=torch.float64),
+    layer_case((4, 16, 329), (1, 16, 3), 4, dtype=torch.float64, last=True),
+    layer_case((4, 1, 5460), (1, 1, 1)),
+    layer_case((1, 32, 18, 18), (32, 1, 11, 11), 2, last=True),
+    layer_case((1, 32, 7, 7, 7), (32, 1, 3, 3, 3), 4, 1, last=True),
+    layer_case((1, 960, 3, 3), (960, 1, 3, 3), 2, 1, last=True),
+    layer_case((4, 64, 36, 36), (64, 64, 11, 11), 4, 11, 2),
+    layer_case((1, 64, 8, 8, 8), (256, 16, 3, 3, 3), 1, 1),
+    layer_case((7, 1, 92, 92), (16, 1, 11, 11), 4, last=True),
+    layer_case((2, 64, 1994), (64, 64, 5), 4, 2),
+    layer_case((1, 32, 22068), (32, 1, 5), 2, 2, dtype=torch.bfloat16, last=True),
+    layer_case((4, 32, 28, 28), (128, 1, 7, 7), 2, 3, dtype=torch.bfloat16, last=True),
 ]
 
 

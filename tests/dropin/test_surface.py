@@ -223,16 +223,23 @@ def test_strides_are_torchs(name, dtype):
     def results(module, operands, arguments):
         y = getattr(module, name)(*operands, **arguments)
         grad = torch.linspace(-1, 1, y.numel(), dtype=dtype).view(y.shape)
-        return y, *torch.autograd.grad(y, operands[:2], grad)
+        return y, *torch.autograd.grad(y, operands[:2], grad.to(y.dtype))
 
     for _ in range(25):
         call = random_call(rng, int(name[-2]), "transpose" in name, dtype)
+        # Torch's own half-precision values are wrong for some of these shapes.
+        doubles = [t if t is None else t.double().flatten().view(t.shape) for t in call[0]]
+        exact = results(F, doubles, call[1])
         try:
             expected = results(F, *call)
         except RuntimeError as error:
             # Torch fails on a few weights with axes of size 1.
             assert "contiguous" in str(error)
             continue
+        expected = [
+            torch.empty_strided(t.shape, t.stride(), dtype=dtype).copy_(value)
+            for t, value in zip(expected, exact, strict=True)
+        ]
         for module, route in routes:
             convtune.cache.clear()
             with route():
