@@ -129,6 +129,7 @@ std::vector<Engine> CudnnEngines::list(const Problem& problem) {
   std::optional<Descriptor> graph;
   Engine none{"cudnn:none"};
   for (int mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
+    if (mode == CUDNN_HEUR_MODE_A && heuristic_may_crash(platform_, problem)) continue;
     std::vector<Descriptor> configs;
     Descriptor heuristic(cudnn_, CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
     try {

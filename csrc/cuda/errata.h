@@ -31,4 +31,15 @@ inline bool has_erratum(const Platform& on, const Problem& problem, int64_t engi
                  : problem.direction == Direction::backward_data;
 }
 
+// cuDNN 9.10's main heuristic divides by zero on some samples past 2^31 elements, and on views of
+// them. 9.24's does not. Their pieces are staged instead, and it is asked about those.
+inline bool heuristic_may_crash(const Platform& on, const Problem& problem) {
+  const auto sample_span = [](Tensor tensor) {
+    tensor.sizes[0] = 1;
+    return std::max(tensor.span(), tensor.strides[0]);
+  };
+  return on.cudnn_version < 92400 &&
+         std::max(sample_span(problem.x()), sample_span(problem.y())) > INT32_MAX;
+}
+
 }  // namespace convtune
