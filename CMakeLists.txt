@@ -37,6 +37,8 @@ if(CONVTUNE_EXTENSION)
   file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
   pybind11_add_module(_native NO_EXTRAS ${binding_sources})
   target_link_libraries(_native PRIVATE convtune_cuda)
+  Python_add_library(_no_driver MODULE WITH_SOABI csrc/cuda/no_driver/no_driver.cpp)
+  target_link_options(_no_driver PRIVATE LINKER:-soname,libcuda.so.1)
 endif()
 
 if(CONVTUNE_TESTS)

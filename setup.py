@@ -35,4 +35,7 @@ class CMakeBuild(build_ext):
         self.copy_file(str(build / target.name), str(target))
 
 
-setup(ext_modules=[Extension("convtune._native", [])], cmdclass={"build_ext": CMakeBuild})
+setup(
+    ext_modules=[Extension(f"convtune.{name}", []) for name in ("_native", "_no_driver")],
+    cmdclass={"build_ext": CMakeBuild},
+)

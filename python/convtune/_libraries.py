@@ -8,8 +8,10 @@ import re
 from pathlib import Path
 
 from convtune import _native
+from convtune._errors import LibraryError
 
-_DRIVER = "libcuda.so.1"
+_DRIVER = _SYSTEM_DRIVER = "libcuda.so.1"
+_stand_ins: dict[str, ctypes.CDLL] = {}
 
 
 def _loaded(stem: str) -> list[Path]:
@@ -51,7 +53,21 @@ def cudnn() -> _native.Cudnn:
     # Some of cuDNN's engines are compiled at run time, with an NVRTC that it looks up by name.
     with contextlib.suppress(OSError):
         _preload_nvrtc()
+    stand_in_for_driver(find("cudnn"))
     return _native.Cudnn(find("cudnn"), find("cublasLt"))
+
+
+def stand_in_for_driver(cudnn_path: str) -> None:
+    """Lets a cuDNN that links to the driver plan on a machine that has none."""
+    with contextlib.suppress(OSError):
+        ctypes.CDLL(_SYSTEM_DRIVER)
+        return
+    try:
+        ctypes.CDLL(str(Path(cudnn_path).with_name("libcudnn_engines_runtime_compiled.so.9")))
+    except OSError as error:
+        spec = importlib.util.find_spec("convtune._no_driver")
+        if spec and str(error).startswith(_SYSTEM_DRIVER):
+            _stand_ins[_SYSTEM_DRIVER] = ctypes.CDLL(spec.origin)
 
 
 def _preload_nvrtc() -> None:
@@ -72,6 +88,11 @@ def nvrtc() -> _native.Nvrtc:
 
 @functools.cache
 def driver() -> _native.Driver:
+    if _DRIVER in _stand_ins:
+        raise LibraryError(
+            f"The CUDA driver ({_DRIVER}) could not be loaded. "
+            "Install an NVIDIA driver for CUDA 12 or newer."
+        )
     return _native.Driver(_DRIVER)
 
 

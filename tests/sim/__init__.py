@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from convtune import _libraries
+
 # In the order of Fault in reference.h.
 FAULTS = (None, "wrong_band", "wrong", "unwritten", "overrun", "fail", "sticky", "out_of_memory")
 
@@ -70,6 +72,7 @@ class Simulator:
         self.path = str(library_path)
         self._library = ctypes.CDLL(self.path)
         description = Path(__file__).with_name("h100.json").read_text()
+        _libraries.stand_in_for_driver(str(real_cudnn_path))
         self._do("open", str(real_cudnn_path), description)
 
     def reset(self):

@@ -44,9 +44,12 @@ def autocast(tensor: Any) -> Any:
     return tensor.to(torch.get_autocast_dtype(kind))
 
 
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+
+
 def _is_exporting() -> bool:
-    # In torch 2.9, `torch.compiler.is_exporting()` is true in every compiled function.
-    return torch.compiler._is_exporting_flag
+    # In torch 2.9, `is_exporting()` is true in every compiled function. By 2.16 the flag is gone.
+    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
 
 
 def _is_functionalizing() -> bool:

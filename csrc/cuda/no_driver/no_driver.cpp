@@ -1,0 +1,44 @@
+// Takes libcuda's name on a machine that has no driver. cuDNN 9.28 will not load without some of
+// these functions, and prints a complaint for each of the others, though planning needs none.
+
+#define CONVTUNE_EXPORT extern "C" [[gnu::visibility("default")]]
+// The status is CUDA_ERROR_STUB_LIBRARY.
+#define CONVTUNE_REFUSE(name) \
+  CONVTUNE_EXPORT int name() { return 34; }
+
+CONVTUNE_EXPORT int cuGetErrorString(int, const char** text) {
+  *text = "there is no NVIDIA driver";
+  return 0;
+}
+CONVTUNE_EXPORT int cuGetErrorName(int status, const char** text) {
+  return cuGetErrorString(status, text);
+}
+
+CONVTUNE_REFUSE(cuCtxGetCurrent)
+CONVTUNE_REFUSE(cuCtxGetLimit)
+CONVTUNE_REFUSE(cuCtxPopCurrent)
+CONVTUNE_REFUSE(cuCtxPushCurrent)
+CONVTUNE_REFUSE(cuDeviceGet)
+CONVTUNE_REFUSE(cuDeviceGetCount)
+CONVTUNE_REFUSE(cuDriverGetVersion)
+CONVTUNE_REFUSE(cuKernelGetAttribute)
+CONVTUNE_REFUSE(cuKernelGetFunction)
+CONVTUNE_REFUSE(cuKernelSetAttribute)
+CONVTUNE_REFUSE(cuLaunchCooperativeKernel)
+CONVTUNE_REFUSE(cuLaunchKernel)
+CONVTUNE_REFUSE(cuLaunchKernelEx)
+CONVTUNE_REFUSE(cuLibraryGetKernel)
+CONVTUNE_REFUSE(cuLibraryLoadData)
+CONVTUNE_REFUSE(cuLibraryLoadFromFile)
+CONVTUNE_REFUSE(cuLibraryUnload)
+CONVTUNE_REFUSE(cuLinkAddData)
+CONVTUNE_REFUSE(cuLinkComplete)
+CONVTUNE_REFUSE(cuLinkCreate)
+CONVTUNE_REFUSE(cuLinkDestroy)
+CONVTUNE_REFUSE(cuModuleGetFunction)
+CONVTUNE_REFUSE(cuModuleLoadData)
+CONVTUNE_REFUSE(cuModuleUnload)
+CONVTUNE_REFUSE(cuOccupancyMaxPotentialClusterSize)
+CONVTUNE_REFUSE(cuStreamGetCtx)
+CONVTUNE_REFUSE(cuTensorMapEncodeIm2col)
+CONVTUNE_REFUSE(cuTensorMapEncodeTiled)
