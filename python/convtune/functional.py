@@ -1,9 +1,9 @@
 """`torch.nn.functional`'s convolutions within a workspace budget. Each also takes `options`."""
 
+import contextlib as _contextlib
 from collections.abc import Sequence as _Sequence
 
 from torch import Tensor as _Tensor
-from torch.jit._builtins import _register_builtin
 
 from convtune._options import OptionsLike as _OptionsLike
 from convtune._options import text_of as _text_of
@@ -111,5 +111,9 @@ def conv_transpose3d(
 
 
 # TorchScript compiles a call without `options` to torch's own convolution.
-for _name in __all__:
-    _register_builtin(globals()[_name], f"aten::{_name}")
+# Torch is removing TorchScript, so this module may go.
+with _contextlib.suppress(ImportError):
+    from torch.jit._builtins import _register_builtin
+
+    for _name in __all__:
+        _register_builtin(globals()[_name], f"aten::{_name}")

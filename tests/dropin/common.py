@@ -3,6 +3,7 @@
 import contextlib
 import copy
 
+import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -11,6 +12,9 @@ import convtune
 
 DIRECTIONS = {"forward", "backward_data", "backward_filter"}
 NAMES = [f"Conv{kind}{rank}d" for kind in ("", "Transpose") for rank in (1, 2, 3)]
+HAS_SCRIPT = hasattr(torch.jit, "script")
+needs_script = pytest.mark.skipif(not HAS_SCRIPT, reason="this torch has no TorchScript")
+SCRIPT_ROUTES = [pytest.param(how, marks=needs_script) for how in ("script", "trace")]
 
 
 class PassThrough(TorchDispatchMode):

@@ -15,9 +15,11 @@ from convtune._torch import ops
 from dropin.common import (
     DIRECTIONS,
     NAMES,
+    SCRIPT_ROUTES,
     directions,
     engines,
     images,
+    needs_script,
     pair,
     runs_here,
     small_net,
@@ -241,8 +243,8 @@ def reloaded(module):
     return torch.jit.load(file)
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("how", ["fx", "trace", "script"])
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
+@pytest.mark.parametrize("how", ["fx", *SCRIPT_ROUTES])
 def test_graphs_hold_plain_convolutions(how):
     (theirs, ours), x = pair(Upsample().double(), max_workspace=0), images()
     graph = {
@@ -257,12 +259,14 @@ def test_graphs_hold_plain_convolutions(how):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@needs_script
 def test_script_each_module(name):
     layer = getattr(convtune, name)(2, 3, 2, options={"max_workspace": 0})
     x = torch.randn(1, 2, *[4] * int(name[-2]))
     assert_close(torch.jit.script(layer)(x), layer(x))
 
 
+@needs_script
 def test_script_functional():
     def function(x, w):
         return functional.conv2d(x, w, stride=2)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import convtune
-from dropin.common import DIRECTIONS, engines, images, runs_here, small_net, step
+from dropin.common import DIRECTIONS, SCRIPT_ROUTES, engines, images, runs_here, small_net, step
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -76,7 +76,7 @@ def test_converted_modules_keep_their_own_options():
     assert engines() == {"torch"} and len(convtune.choices()) == 9
 
 
-@pytest.mark.parametrize("how", ["compile", "script", "trace", "export"])
+@pytest.mark.parametrize("how", ["compile", *SCRIPT_ROUTES, "export"])
 def test_graphs_made_beforehand_are_reached(how):
     model, x = small_net(), images()
     graph = {

@@ -12,7 +12,17 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close
 
 import convtune
-from dropin.common import DIRECTIONS, NAMES, engines, images, pair, runs_here, small_net, step
+from dropin.common import (
+    DIRECTIONS,
+    HAS_SCRIPT,
+    NAMES,
+    engines,
+    images,
+    pair,
+    runs_here,
+    small_net,
+    step,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 
@@ -155,7 +165,8 @@ def test_subclass_without_its_own_forward():
         with runs_here():
             assert_close(layer(x), theirs(x))
         assert layer.label == "mine"
-    assert_close(torch.jit.script(ours)(x), theirs(x))
+    if HAS_SCRIPT:
+        assert_close(torch.jit.script(ours)(x), theirs(x))
     with runs_here():
         type(ours)(2)(x)
     assert type(convtune.revert(ours)) is Pointwise
@@ -168,7 +179,7 @@ def test_what_is_left_alone_is_reported_and_enable_reaches_it():
         Conv2dSame(2, 3, 3, stride=2),
         nn.Conv2d(3, 4, 1),
         nn.Conv2d(4, 5, 1),
-        torch.jit.script(nn.Conv2d(5, 6, 1)),
+        torch.jit.script(nn.Conv2d(5, 6, 1)) if HAS_SCRIPT else Conv2dSame(5, 6, 1),
     ).double()
     model[1].forward = lambda x, forward=model[1].forward: forward(x) * 2
     model[2].options = "mine"
