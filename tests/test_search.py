@@ -228,7 +228,8 @@ def test_the_other_layout_can_win(gpu):
         return 1e-4 if launches[-1] >= launches[-2] + 2 else 3e-3
 
     gpu.set_clock(clock)
-    case.check()
+    # The real cuDNN takes real time to build plans, and this one is tried last.
+    case.check(max_search_seconds=100)
     assert ["other layout" in choice.engine for choice in convtune.choices()] == [True] * 3
 
 

@@ -25,6 +25,7 @@ struct Sizing {
   Index most_elements = INT64_MAX;
   // Only its staging matters.
   Split base;
+  bool whole_batch = false;
 };
 
 double cost_of(const Problem& problem, const Split& split, const Rates& rates);

@@ -206,6 +206,13 @@ void Planner::plan_cudnn() {
     if (lean && 1.5 * fitter_.cost_ratio(lean->split) < first_ratio) offer(lean);
   }
   offer(first);
+  // Some tensor-core engines take only a batch that is a multiple of 8, which cutting it spoils.
+  if (tensor_cores && !cores_fit && policy_.split && problem_.x().sizes[0] % 8 == 0 &&
+      std::ranges::none_of(offered_, &Plan::tensor_cores)) {
+    offer(fitter_.fit(
+        any_that_fits,
+        {.limit_bytes = budget_, .most_elements = kMostFastElements, .whole_batch = true}));
+  }
   if (tensor_cores) plan_wholes(any_that_fits.wants, kMostVariants);
 
   // These come before the steps already queued.

@@ -1,5 +1,5 @@
 // Takes libcuda's name on a machine that has no driver. cuDNN 9.28 will not load without some of
-// these functions, and prints a complaint for each of the others, though planning needs none.
+// these functions, and prints a complaint for each of the others, though planning runs nothing.
 
 #define CONVTUNE_EXPORT extern "C" [[gnu::visibility("default")]]
 // The status is CUDA_ERROR_STUB_LIBRARY.
@@ -22,23 +22,33 @@ CONVTUNE_REFUSE(cuDeviceGet)
 CONVTUNE_REFUSE(cuDeviceGetCount)
 CONVTUNE_REFUSE(cuDriverGetVersion)
 CONVTUNE_REFUSE(cuKernelGetAttribute)
-CONVTUNE_REFUSE(cuKernelGetFunction)
-CONVTUNE_REFUSE(cuKernelSetAttribute)
 CONVTUNE_REFUSE(cuLaunchCooperativeKernel)
 CONVTUNE_REFUSE(cuLaunchKernel)
 CONVTUNE_REFUSE(cuLaunchKernelEx)
-CONVTUNE_REFUSE(cuLibraryGetKernel)
-CONVTUNE_REFUSE(cuLibraryLoadData)
-CONVTUNE_REFUSE(cuLibraryLoadFromFile)
-CONVTUNE_REFUSE(cuLibraryUnload)
 CONVTUNE_REFUSE(cuLinkAddData)
 CONVTUNE_REFUSE(cuLinkComplete)
 CONVTUNE_REFUSE(cuLinkCreate)
 CONVTUNE_REFUSE(cuLinkDestroy)
-CONVTUNE_REFUSE(cuModuleGetFunction)
-CONVTUNE_REFUSE(cuModuleLoadData)
-CONVTUNE_REFUSE(cuModuleUnload)
 CONVTUNE_REFUSE(cuOccupancyMaxPotentialClusterSize)
 CONVTUNE_REFUSE(cuStreamGetCtx)
 CONVTUNE_REFUSE(cuTensorMapEncodeIm2col)
 CONVTUNE_REFUSE(cuTensorMapEncodeTiled)
+
+// Building a plan loads its kernels. That must seem to work, or good engines would be rejected.
+#define CONVTUNE_PRETEND(name)              \
+  CONVTUNE_EXPORT int name(void** handle) { \
+    *handle = handle;                       \
+    return 0;                               \
+  }
+#define CONVTUNE_IGNORE(name) \
+  CONVTUNE_EXPORT int name() { return 0; }
+
+CONVTUNE_PRETEND(cuKernelGetFunction)
+CONVTUNE_PRETEND(cuLibraryGetKernel)
+CONVTUNE_PRETEND(cuLibraryLoadData)
+CONVTUNE_PRETEND(cuLibraryLoadFromFile)
+CONVTUNE_PRETEND(cuModuleGetFunction)
+CONVTUNE_PRETEND(cuModuleLoadData)
+CONVTUNE_IGNORE(cuKernelSetAttribute)
+CONVTUNE_IGNORE(cuLibraryUnload)
+CONVTUNE_IGNORE(cuModuleUnload)
