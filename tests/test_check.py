@@ -36,7 +36,8 @@ def failures():
 )
 def test_a_faulty_winner_is_caught_in_every_direction(gpu, fault, reason, dtype):
     gpu.set_fault(lambda run: fault if run.tensor_cores else None)
-    Case(CASE.input, CASE.weight, padding=1, dtype=dtype).check()
+    # The real cuDNN takes real time to build plans, and the faulty ones must get their turn.
+    Case(CASE.input, CASE.weight, padding=1, dtype=dtype).check(max_search_seconds=100)
     for choice in convtune.choices():
         assert not choice.tensor_cores
         assert any(reason in (c.rejected or "") for c in choice.candidates), choice
