@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import math
 import sys
 import time
 import warnings
@@ -16,6 +17,7 @@ from convtune._sizes import seconds_text, size_text
 
 logger = logging.getLogger("convtune")
 _observers: dict[tuple[str, bool], _native.Observer] = {}
+_TRIM_AFTER_BYTES = 256 * 2**20
 
 
 def _profiled() -> contextlib.AbstractContextManager[object]:
@@ -70,6 +72,9 @@ class _Observer:
             start = time.perf_counter()
             with _profiled():
                 snapshot = search()
+            # malloc keeps what the CPU's trials freed, which would add to the next search's peak.
+            if sum(map(math.prod, problem.shapes)) * problem.element_bytes >= _TRIM_AFTER_BYTES:
+                _native.trim_heap()
             if logger.isEnabledFor(logging.INFO):
                 _log(snapshot, time.perf_counter() - start)
             return Saved(environment, problem, snapshot.record)
